@@ -1,0 +1,61 @@
+"""What an engine says about its own load, read from vLLM's Prometheus metrics."""
+
+import re
+from collections import defaultdict
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+# A full page holds some 60 KB of histograms, which would take the parser milliseconds.
+_WANTED = re.compile(
+    rb"\nvllm:(?:num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|cache_config_info"
+    rb"|(?:prompt_tokens|generation_tokens|num_preemptions|(?:gpu_)?prefix_cache_(?:hits|queries))_total)[{ ][^\n]*"
+)
+
+
+class EngineLoad(msgspec.Struct, frozen=True):
+    """Summed over data-parallel ranks. What the engine does not report is None."""
+
+    running: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None  # 0 to 1
+    kv_tokens: int | None = None  # capacity
+    prompt_tokens: float | None = None  # this and the rest count up from the engine's start
+    generated_tokens: float | None = None
+    preemptions: float | None = None
+    cache_hits: float | None = None
+    cache_queries: float | None = None
+
+
+def parse_load(page: bytes) -> EngineLoad:
+    """Raises ValueError on a malformed page."""
+    values: defaultdict[str, list[float]] = defaultdict(list)
+    for family in text_string_to_metric_families(b"".join(_WANTED.findall(b"\n" + page)).decode()):
+        for sample in family.samples:
+            name = sample.name.removeprefix("vllm:")
+            value = _capacity(sample.labels) if name == "cache_config_info" else sample.value
+            if value is not None:
+                values[name].append(value)
+
+    def total(*names: str) -> float | None:
+        return next((sum(values[name]) for name in names if name in values), None)
+
+    usage = values.get("kv_cache_usage_perc") or values.get("gpu_cache_usage_perc")
+    return EngineLoad(
+        running=total("num_requests_running"),
+        waiting=total("num_requests_waiting"),
+        kv_usage=sum(usage) / len(usage) if usage else None,
+        kv_tokens=int(total("cache_config_info") or 0) or None,
+        prompt_tokens=total("prompt_tokens_total"),
+        generated_tokens=total("generation_tokens_total"),
+        preemptions=total("num_preemptions_total"),
+        cache_hits=total("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
+        cache_queries=total("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
+    )
+
+
+def _capacity(labels: dict[str, str]) -> int | None:
+    tokens, blocks, size = (labels.get(key, "") for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size"))
+    if tokens.isdigit():
+        return int(tokens)
+    return int(blocks) * int(size) if blocks.isdigit() and size.isdigit() else None

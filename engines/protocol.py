@@ -1,0 +1,91 @@
+"""The few parts of the OpenAI protocol that we read. Every other field is skipped, not rejected."""
+
+from typing import Any
+
+import msgspec
+
+
+class Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = 0
+    # The Responses and Messages APIs name the same counts differently.
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def tokens_in(self) -> int:
+        return self.prompt_tokens or self.input_tokens
+
+    @property
+    def tokens_out(self) -> int:
+        return self.completion_tokens or self.output_tokens
+
+
+class Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # the name before vLLM 0.11
+    tool_calls: list[Any] | None = None
+
+
+class Choice(msgspec.Struct, gc=False):
+    delta: Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_output(self) -> bool:
+        """Role-only, empty and finish-only chunks are not output; reasoning and tool calls are."""
+        if delta := self.delta:
+            return bool(delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls)
+        return bool(self.text)
+
+
+class Chunk(msgspec.Struct, gc=False):
+    """One event of a streamed chat or text completion."""
+
+    choices: tuple[Choice, ...] = ()
+    usage: Usage | None = None
+    error: Any = None
+
+
+class ModelCard(msgspec.Struct, omit_defaults=True):
+    """An entry of `/v1/models`. vLLM fills the first four fields; our own engines fill them all."""
+
+    id: str
+    owned_by: str = ""
+    root: str | None = None  # the checkpoint
+    max_model_len: int | None = None
+    unsupported: tuple[str, ...] = ()  # names from FEATURES
+    precision: str | None = None
+    provider: str | None = None
+    simulated: bool = False
+
+
+class ModelList(msgspec.Struct):
+    data: list[ModelCard]
+
+
+FEATURES = frozenset(
+    {"chat", "completions", "embeddings", "responses", "messages", "rerank", "score", "tokenize", "audio"}
+    | {"tools", "media"}
+)
+FAILED_FINISHES = frozenset({"abort", "error"})  # finish reasons with which vLLM reports that it gave up
+
+decode_chunk = msgspec.json.Decoder(Chunk).decode
+
+
+def error_body(message: str, kind: str, code: str | None = None, param: str | None = None) -> bytes:
+    return msgspec.json.encode({"error": {"message": message, "type": kind, "param": param, "code": code}})
+
+
+def error_message(body: bytes) -> str:
+    """The cause in an error reply, in any of the shapes that vLLM and FastAPI have used."""
+    try:
+        cause = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return body[:200].decode(errors="replace").strip()
+    for key in "error", "detail", "message":
+        if isinstance(cause, dict):
+            cause = cause.get(key, cause)
+    return str(cause)

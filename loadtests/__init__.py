@@ -1,0 +1,1 @@
+"""Workloads, arrivals, the runner, statistics and reports."""
