@@ -1,0 +1,1 @@
+"""Measurements of this project beside its peers. Each module is a command."""
