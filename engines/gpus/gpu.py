@@ -1,0 +1,32 @@
+from typing import Literal
+
+import msgspec
+
+from engines.gpus.compatibility import Support, support_for
+
+
+class Gpu(msgspec.Struct, frozen=True, kw_only=True):
+    """A GPU of this machine, or one partition of an AMD card."""
+
+    index: int  # among its vendor's GPUs, with no *_VISIBLE_DEVICES set
+    vendor: Literal["cuda", "rocm"]
+    name: str
+    architecture: str | None = None  # a compute capability such as "9.0", or a target such as "gfx942"
+    vram_bytes: int | None = None
+    uuid: str | None = None
+    pci_address: str | None = None
+    render_node: str | None = None
+    accessible: bool = True
+    partition: str | None = None  # AMD's compute partition mode, or "MIG"
+
+    @property
+    def support(self) -> Support:
+        return support_for(self.vendor, self.architecture)
+
+    @property
+    def runs_vllm(self) -> bool:
+        return self.support.vllm == "yes"
+
+    @property
+    def partitioned(self) -> bool:
+        return self.partition not in (None, "SPX")

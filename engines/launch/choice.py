@@ -1,0 +1,82 @@
+"""Which engine, on which vendor's GPUs, suits this machine."""
+
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+
+from pydantic import ValidationError
+
+from engines.gpus.devices import Gpu, find_gpus
+from engines.launch.container import IMAGES, find_runtime
+from engines.launch.errors import LaunchError
+from engines.launch.placement import GPU_VENDORS, Device, visible_devices
+from engines.launch.spec import EngineSpec
+from engines.launch.vllm import find_vllm
+
+_PROVIDER_PLATFORMS = {"migraphx": "rocm", "cuda": "cuda", "tensorrt": "cuda"}
+_ONNX_PACKAGES = {"rocm": ("onnxruntime-ep-migraphx", "onnxruntime-migraphx"), "cuda": ("onnxruntime-gpu",)}
+
+
+def best_engine(model: str, gpus: list[Gpu] | None = None) -> EngineSpec:
+    """vLLM where a GPU can run it and it is installed, or its image is pulled. Otherwise the ONNX engine."""
+    try:
+        fallback = EngineSpec(engine="onnx", model=model)
+    except ValidationError:
+        raise LaunchError(f"{model!r} is neither a Hugging Face id nor a folder") from None
+    gpus = find_gpus() if gpus is None else gpus
+    for platform in GPU_VENDORS:
+        if vllm_devices(platform, gpus) and (find_vllm() or is_pulled(IMAGES[platform])):
+            return EngineSpec(engine="vllm", model=model, vendor=platform, image=None if find_vllm() else "auto")
+    return fallback
+
+
+def vllm_devices(platform: str, gpus: list[Gpu]) -> list[Device]:
+    if all(gpu.vendor != platform for gpu in gpus):
+        return []
+    return [device for device in visible_devices(platform, gpus) or [] if device.runs_vllm]
+
+
+def vllm_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
+    if spec.vendor in (*GPU_VENDORS, "cpu"):
+        return spec.vendor
+    if "rocm" in (spec.image or ""):
+        return "rocm"
+    usable = [platform for platform in GPU_VENDORS if vllm_devices(platform, gpus)]
+    present = [platform for platform in GPU_VENDORS if any(gpu.vendor == platform for gpu in gpus)]
+    if spec.gpus and not present:
+        raise LaunchError("`gpus` is set, but no GPU was found; see `gateway doctor`, or set `vendor`")
+    return (usable or present or ["cpu"])[0]
+
+
+def onnx_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
+    """Where the provider will run, judged without loading ONNX Runtime."""
+    if spec.provider:
+        platform = _PROVIDER_PLATFORMS.get(spec.provider.lower().removesuffix("executionprovider"), "cpu")
+    elif spec.vendor in (*GPU_VENDORS, "cpu"):
+        platform = spec.vendor
+    else:
+        ready = (
+            vendor
+            for vendor, packages in _ONNX_PACKAGES.items()
+            if any(gpu.vendor == vendor for gpu in gpus)
+            and visible_devices(vendor, gpus)
+            and any(map(installed, packages))
+        )
+        platform = next(ready, "cpu")
+    if spec.gpus and platform == "cpu":
+        raise LaunchError("`gpus` is set, but the ONNX engine has no GPU provider here; see `gateway doctor`")
+    return platform
+
+
+def installed(package: str) -> str | None:
+    """Its version."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def is_pulled(image: str) -> bool:
+    if runtime := find_runtime():
+        with suppress(OSError, subprocess.TimeoutExpired):
+            return subprocess.run([runtime, "image", "inspect", image], capture_output=True, timeout=10).returncode == 0
+    return False

@@ -1,0 +1,50 @@
+"""Whether an engine really works. vLLM's /health answers 200 even when no token can come out."""
+
+import msgspec
+
+from engines.client import Client
+from engines.errors import EngineError, ReplyBroken, RequestRefused
+from engines.launch.errors import LaunchError
+from engines.protocol import FAILED_FINISHES, Choice, Usage
+
+_WRONG_TASK = (400, 404, 405, 501)
+_PROBES: dict[str, dict[str, object]] = {
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 1, "temperature": 0},
+    "/v1/embeddings": {"input": "Hello"},
+    "/v1/rerank": {"query": "Hello", "documents": ["Hello"]},
+}
+
+
+class _Vector(msgspec.Struct):
+    embedding: list[float]
+
+
+class _Output(msgspec.Struct):
+    choices: list[Choice] = []
+    usage: Usage | None = None
+    data: list[_Vector] = []
+    results: list[object] = []
+
+    @property
+    def is_real(self) -> bool:
+        if self.choices:  # a token may have no text
+            counted = self.usage is not None and self.usage.tokens_out > 0
+            return self.choices[0].finish_reason not in FAILED_FINISHES and (counted or self.choices[0].has_output)
+        return bool(self.results) or any(vector.embedding for vector in self.data)
+
+
+async def probe(client: Client, model: str, timeout_s: float) -> None:
+    """Returns once output has come. Raises LaunchError if it never will, and another EngineError if it yet may."""
+    refusals: list[EngineError] = []
+    for path, request in _PROBES.items():
+        try:
+            output = await client.call(path, _Output, {"model": model, **request}, timeout_s=timeout_s)
+        except RequestRefused as refusal:
+            if refusal.status not in (*_WRONG_TASK, 401):
+                raise
+            refusals.append(refusal)
+        else:
+            if not output.is_real:
+                raise ReplyBroken(f"the reply to {path} holds no output")
+            return
+    raise LaunchError(f"it refuses to complete, embed or rerank ({refusals[0]})")

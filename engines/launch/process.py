@@ -1,0 +1,57 @@
+"""One run of an engine, from its start to the last of its descendants."""
+
+import asyncio
+import os
+import signal
+from asyncio.subprocess import DEVNULL, Process
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from engines.launch.errors import LaunchError
+from engines.launch.tether import tethered
+
+
+@asynccontextmanager
+async def running(
+    command: Sequence[str],
+    env: dict[str, str] | None = None,
+    *,
+    stdout: int | None = None,
+    stderr: int | None = None,
+    cleanup: Sequence[str] = (),
+) -> AsyncIterator[Process]:
+    """Run a tethered command. However the block ends, the whole tree is gone afterwards."""
+    try:
+        keeper = await asyncio.create_subprocess_exec(
+            *tethered(command, cleanup), env=env, stdin=DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
+        )
+    except (OSError, ValueError) as error:
+        raise LaunchError(f"cannot run {command[0]}: {error}") from None
+    try:
+        yield keeper
+    finally:
+        with suppress(ProcessLookupError):
+            keeper.terminate()
+        interrupted = None
+        while keeper.returncode is None:  # whoever cancels us is about to rely on the GPU being free
+            try:
+                await keeper.wait()
+            except asyncio.CancelledError as error:
+                interrupted = error
+        if keeper.returncode < 0:  # the keeper itself was killed, so its work falls to us
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(keeper.pid, signal.SIGKILL)
+            if cleanup:
+                async with running(cleanup, env, stdout=DEVNULL, stderr=DEVNULL) as cleaner:
+                    await cleaner.wait()
+        if interrupted:
+            raise interrupted
+
+
+def ending(status: int) -> str:
+    number = -status if status < 0 else status - 128
+    if number == signal.SIGKILL:
+        return "it was killed by SIGKILL, which is also how the kernel deals with a lack of memory"
+    if number in list(signal.Signals):
+        return f"it was killed by {signal.Signals(number).name}"
+    return f"it exited with status {status}"

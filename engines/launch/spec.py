@@ -1,0 +1,138 @@
+"""The options that say which engine to launch, and how."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+_EVERY_ENGINE = ("vllm", "onnx", "simulated")
+_FITS = {
+    **dict.fromkeys(("replicas", "args", "env", "startup_timeout_s"), _EVERY_ENGINE),
+    **dict.fromkeys(("image", "container_args", "tensor_parallel", "pipeline_parallel"), ("vllm",)),
+    **dict.fromkeys(("nodes", "head_address", "ray"), ("vllm",)),
+    **dict.fromkeys(("precision", "provider"), ("onnx",)),
+}
+_RESERVED_FLAGS = {
+    **dict.fromkeys(("--host", "--port", "--uds"), "a launched engine listens on a free loopback port"),
+    **dict.fromkeys(("--api-key", "--ssl-keyfile", "--ssl-certfile"), "only the gateway talks to a launched engine"),
+    **dict.fromkeys(("--tensor-parallel-size", "-tp"), "set `tensor_parallel`"),
+    **dict.fromkeys(("--pipeline-parallel-size", "-pp"), "set `pipeline_parallel`"),
+    **dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), "set `nodes` and `head_address`"),
+    "--served-model-name": "the engine serves the model under the gateway's name for it",
+    "--device-ids": "set `gpus`",
+    "--model": "set `model`",
+}
+
+Word = str | int | float  # YAML reads 4096 as a number
+
+
+class EngineSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    engine: Literal["vllm", "onnx", "simulated"] | None = Field(None, description="The engine to launch.")
+    model: str | None = Field(None, min_length=1, description="The checkpoint: a Hugging Face id or a folder.")
+    vendor: str | None = Field(
+        None, min_length=1, description="`cuda`, `rocm`, `cpu` or any label. Detected for a launched engine."
+    )
+    gpus: list[Annotated[int, Field(ge=0)]] | None = Field(
+        None,
+        min_length=1,
+        description="The GPUs to use, dealt to the replicas in order. Default: the first that can run the engine.",
+    )
+    replicas: int = Field(1, ge=1, le=256, description="How many copies of the engine to launch.")
+    image: str | None = Field(
+        None, min_length=1, description="Run vLLM in this container image. `auto` is the vendor's own."
+    )
+    container_args: list[Word] = Field([], description="More flags for `docker run`.")
+    tensor_parallel: int | None = Field(
+        None, ge=1, description="GPUs that share each layer. Default: all that `gpus` gives a replica."
+    )
+    pipeline_parallel: int = Field(1, ge=1, description="Stages that the layers are split into.")
+    nodes: int = Field(1, ge=1, le=256, description="Machines that one engine spans. This one is the head.")
+    head_address: str | None = Field(None, description="The IP address at which the other nodes reach this one.")
+    ray: bool = Field(False, description="Place vLLM's workers on the Ray cluster that this machine has joined.")
+    precision: str | None = Field(None, description="The ONNX engine's precision, such as `int8` or `int4`.")
+    provider: str | None = Field(None, description="The ONNX Runtime provider. Default: the best that loads.")
+    args: list[Word] = Field([], description="More flags for the engine, one word an item.")
+    env: dict[str, Word | None] = Field({}, description="Environment variables for the engine. `null` removes one.")
+    startup_timeout_s: float = Field(1800, gt=0, description="How long a start may take, up to the first token.")
+
+    def has_flag(self, *names: str) -> bool:
+        """vLLM reads `--a_b=1` as `--a-b 1`."""
+        return any(str(word).partition("=")[0].replace("_", "-") in names for word in self.args)
+
+    @property
+    def data_parallel(self) -> bool:
+        return self.has_flag("--data-parallel-size", "-dp")
+
+    @model_validator(mode="after")
+    def _options_fit_the_engine(self) -> Self:
+        for option, engines in _FITS.items():
+            if self.engine not in engines and getattr(self, option) != EngineSpec.model_fields[option].default:
+                raise ValueError(f"`{option}` needs `engine: {' or '.join(engines)}`")
+        if self.engine in ("vllm", "onnx") and self.model is None:
+            raise ValueError(f"`engine: {self.engine}` needs `model`")
+        if self.engine == "simulated" and self.gpus:
+            raise ValueError("the simulated engine uses no `gpus`")
+        if self.engine and self.vendor == "cpu" and self.gpus:
+            raise ValueError("`vendor: cpu` uses no `gpus`")
+        return self
+
+    @model_validator(mode="after")
+    def _words_can_be_passed_on(self) -> Self:
+        for flag, instead in _RESERVED_FLAGS.items():
+            if self.has_flag(flag):
+                raise ValueError(f"`args` cannot hold {flag}: {instead}")
+        for word in map(str, self.args + self.container_args):
+            if re.match(r"--[\w.-]+\s", word):
+                raise ValueError(f"write {word!r} as two items, the flag and its value")
+        for option in "model", "image":
+            if (getattr(self, option) or "").startswith("-"):
+                raise ValueError(f"`{option}` cannot start with a dash")
+        for name in self.env:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"{name!r} in `env` is not a variable's name")
+            if name.endswith("_VISIBLE_DEVICES"):
+                raise ValueError(f"`env` cannot hold {name}: set `gpus`")
+        return self
+
+    @model_validator(mode="after")
+    def _layout_adds_up(self) -> Self:
+        if self.nodes > 1 and not self.head_address:
+            raise ValueError("`nodes` needs `head_address`")
+        if self.head_address and self.nodes == 1:
+            raise ValueError("`head_address` needs `nodes` above 1")
+        if self.nodes > 1 and self.replicas > 1:
+            raise ValueError("an engine that spans `nodes` cannot have `replicas`")
+        if self.ray and self.gpus:
+            raise ValueError("Ray chooses the GPUs: leave `gpus` out")
+        if self.data_parallel and not (self.gpus or self.ray):
+            raise ValueError("--data-parallel-size needs `gpus`")
+        if self.engine is None:
+            return self
+        if self.gpus and len(self.gpus) % self.replicas:
+            raise ValueError(f"{len(self.gpus)} `gpus` cannot be dealt evenly to {self.replicas} `replicas`")
+        each, workers = self.gpus_each, self.tensor_size * self.pipeline_parallel
+        if self.engine == "onnx" and each > 1:
+            raise ValueError("the ONNX engine runs on one GPU: set `replicas` to use more")
+        if each * self.nodes != workers and not (self.data_parallel or self.ray):
+            raise ValueError(
+                f"`tensor_parallel` x `pipeline_parallel` is {workers}, "
+                f"but a replica has {each} GPU(s) on each of {self.nodes} node(s)"
+            )
+        if self.gpus and any(len(set(self.gpus[at : at + each])) < each for at in range(0, len(self.gpus), each)):
+            raise ValueError("`gpus` gives one replica the same GPU twice")
+        return self
+
+    @property
+    def gpus_each(self) -> int:
+        """How many of this machine's GPUs one replica takes."""
+        if self.gpus:
+            return len(self.gpus) // self.replicas
+        return max(1, (self.tensor_parallel or 1) * self.pipeline_parallel // self.nodes)
+
+    @property
+    def tensor_size(self) -> int:
+        if self.tensor_parallel or self.data_parallel:
+            return self.tensor_parallel or 1
+        return max(1, self.gpus_each * self.nodes // self.pipeline_parallel)

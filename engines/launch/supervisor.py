@@ -1,0 +1,201 @@
+"""Keeps one engine running."""
+
+import asyncio
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Literal, NoReturn
+
+from engines.client import Client
+from engines.errors import EngineError
+from engines.launch.errors import LaunchError
+from engines.launch.launch import Launch
+from engines.launch.log import Log, cause, stage
+from engines.launch.probe import probe
+from engines.launch.process import ending, running
+from engines.launch.tether import command_pid
+
+POLL_S = 0.1
+HEARTBEAT_S = 20.0
+TRIM_S = 60.0
+
+State = Literal["starting", "running", "restarting", "failed", "stopped"]
+
+
+@dataclass(frozen=True)
+class Backoff:
+    first_s: float = 1.0  # doubles with each failure in a row
+    max_failures: int = 5  # restarts in a row before giving up
+    stable_s: float = 300.0  # serving for this long ends the row
+
+
+class Supervisor:
+    """`report` hears progress and crashes, in lines that start with the engine's name."""
+
+    def __init__(self, launch: Launch, report: Callable[[str], None], backoff: Backoff | None = None) -> None:
+        self.launch = launch
+        self.state: State = "stopped"
+        self.crashes = 0
+        self.pid: int | None = None
+        self._report = report
+        self._backoff = backoff or Backoff()
+        self._task: asyncio.Task[None] | None = None
+        self._served = asyncio.Event()
+        self._failures = 0
+        self._hung: asyncio.Future[str] | None = None
+
+    async def start(self) -> None:
+        """Returns once a real token has come out. A first start that fails is not tried again."""
+        await self.stop()
+        self.state, self._failures, self._served = "starting", 0, asyncio.Event()
+        self._task = task = asyncio.create_task(self._supervise())
+        task.add_done_callback(self._ended)
+        served = asyncio.create_task(self._served.wait())
+        try:
+            await asyncio.wait([task, served], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            await self.stop()
+            raise
+        finally:
+            served.cancel()
+        if not self._served.is_set():
+            error = "it was stopped" if task.cancelled() else task.exception()
+            raise LaunchError(f"{self.launch.name} did not start: {error}")
+
+    async def restart(self, reason: str) -> None:
+        """Replace a hung engine, which counts as a crash. Returns at once, and does nothing unless it is running."""
+        if self.state == "running" and self._hung and not self._hung.done():
+            self.state = "restarting"
+            self._hung.set_result(reason)
+
+    async def stop(self) -> None:
+        """Returns when the engine and all its descendants are gone."""
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        self.state = "stopped"
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self.state = "stopped" if task.cancelled() else "failed"
+        if not task.cancelled() and (error := task.exception()) and self._served.is_set():
+            self._say(f"gave up: {error}")
+
+    async def _supervise(self) -> None:
+        for note in self.launch.notes:
+            self._say(note)
+        if self.launch.download:
+            await self._download()
+        log = await asyncio.to_thread(Log, f"{self.launch.name}-{self.launch.url.rpartition(':')[2]}")
+        with log.file:
+            self._say(f"starting; its log is {log.path}")
+            while True:
+                try:
+                    await self._run(log)
+                except LaunchError as error:
+                    if not self._served.is_set():
+                        raise LaunchError(f"{error}\nIts log is {log.path}") from None
+                    await self._back_off(error)
+
+    async def _back_off(self, error: LaunchError) -> None:
+        self._failures += 1
+        if self._failures > self._backoff.max_failures:
+            raise LaunchError(f"it failed {self._failures} times in a row, lastly because {error}")
+        delay_s = self._backoff.first_s * 2 ** (self._failures - 1)
+        self._say(f"crashed: {error}; restarting in {delay_s:g} s")
+        await asyncio.sleep(delay_s)
+
+    async def _download(self) -> None:
+        async with running(self.launch.download, self.launch.environment(), stdout=PIPE) as process:
+            output, _ = await process.communicate()
+        if process.returncode:
+            raise LaunchError(output.decode(errors="replace").strip() or ending(process.returncode))
+
+    async def _run(self, log: Log) -> NoReturn:
+        """One life of the engine. The LaunchError that ends it says why."""
+        launch, output = self.launch, log.file.fileno()
+        env = {"PYTHONUNBUFFERED": "1", **launch.environment()}
+        await asyncio.to_thread(log.skip)
+        try:
+            async with running(launch.command, env, stdout=output, stderr=output, cleanup=launch.cleanup) as keeper:
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(self._watch(keeper, log))
+                        await self._await_token(keeper, log)
+                        await self._serve(log)
+                except ExceptionGroup as failures:
+                    if self._served.is_set():
+                        self.state = "restarting"
+                        self.crashes += 1
+                    raise failures.exceptions[0] from None
+        finally:
+            self.pid = None
+
+    async def _watch(self, keeper: Process, log: Log) -> NoReturn:
+        status = await keeper.wait()
+        lines = await asyncio.to_thread(log.lines)
+        found = cause(lines) if 0 <= status < 128 else None
+        last_words = f" after: {lines[-1].strip()}" if lines and not self._served.is_set() else ""
+        raise LaunchError(found or ending(status) + last_words)
+
+    async def _await_token(self, keeper: Process, log: Log) -> None:
+        launch, began, answer = self.launch, monotonic(), "it did not answer"
+        narrator = asyncio.create_task(self._narrate(keeper, log))
+        try:
+            with closing(Client(launch.url)) as client:
+                async with asyncio.timeout(launch.startup_timeout_s):
+                    while True:
+                        try:
+                            await probe(client, launch.served_name, launch.startup_timeout_s)
+                            break
+                        except LaunchError:
+                            raise
+                        except EngineError as error:
+                            answer = str(error)
+                        await asyncio.sleep(POLL_S)
+        except TimeoutError:
+            lines = await asyncio.to_thread(log.lines)
+            hint = ", or pass --enforce-eager" if stage(lines) in ("compiling", "capturing GPU graphs") else ""
+            raise LaunchError(
+                f"no token came out within {launch.startup_timeout_s:g} s ({answer}). Raise `startup_timeout_s`{hint}."
+                + "".join(f"\n  {line}" for line in lines[-5:])
+            ) from None
+        finally:
+            narrator.cancel()
+        self.pid = await asyncio.to_thread(command_pid, keeper.pid)
+        self._say(f"ready after {monotonic() - began:.1f} s")
+
+    async def _narrate(self, keeper: Process, log: Log) -> NoReturn:
+        began = said_at = monotonic()
+        reached = None
+        while True:
+            await asyncio.sleep(0.5)
+            self.pid = self.pid or await asyncio.to_thread(command_pid, keeper.pid)
+            lines, now = await asyncio.to_thread(log.lines), monotonic()
+            if (latest := await asyncio.to_thread(stage, lines)) and latest != reached:
+                reached, said_at = latest, now
+                self._say(f"{reached} ({now - began:.0f} s)")
+            elif now - said_at >= HEARTBEAT_S:
+                said_at = now
+                self._say(
+                    f"still {reached or 'starting'} ({now - began:.0f} s)"
+                    + "".join(f": {line.strip()[:120]}" for line in lines[-1:])
+                )
+
+    async def _serve(self, log: Log) -> NoReturn:
+        await asyncio.to_thread(log.skip)
+        self._hung = asyncio.get_running_loop().create_future()
+        self.state, since = "running", monotonic()
+        self._served.set()
+        try:
+            while not (await asyncio.wait([self._hung], timeout=TRIM_S))[0]:
+                await asyncio.to_thread(log.trim)
+            raise LaunchError(self._hung.result())
+        finally:
+            if monotonic() - since >= self._backoff.stable_s:
+                self._failures = 0
+
+    def _say(self, text: str) -> None:
+        with suppress(OSError):  # a closed terminal must not take the engine down
+            self._report(f"{self.launch.name}: {text}")
