@@ -1,11 +1,10 @@
 """NVIDIA GPUs and their readings, from NVML. Its numbers follow the PCI bus and ignore CUDA_VISIBLE_DEVICES."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from engines.errors import EngineError
 from engines.gpus.gpu import Gpu
-from engines.gpus.reading import GpuReading, scaled
+from engines.gpus.reading import GpuReading, fraction, number
 
 # Power cap, hardware slowdown, software and hardware thermal limits, power brake. The other bits are no trouble.
 THROTTLE_REASONS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
@@ -38,7 +37,7 @@ class Nvml:
         handles = {index: self.ask("DeviceGetHandleByIndex", index) for index in range(count)}
         return {index: handle for index, handle in handles.items() if handle is not None}
 
-    def read(self, indices: Sequence[int] | None) -> list[GpuReading]:
+    def read(self, indices: list[int] | None) -> list[GpuReading]:
         return [self._read(*item) for item in self.handles().items() if indices is None or item[0] in indices]
 
     def memory(self, handle: Any) -> Any:
@@ -48,7 +47,7 @@ class Nvml:
 
     def _read(self, index: int, handle: Any) -> GpuReading:
         def get(*names: str, args: tuple[int, ...] = ()) -> Any:
-            """Older drivers know a call only by its later-listed name."""
+            """Older drivers know some calls by another name."""
             answers = (self.ask(f"DeviceGet{name}", handle, *args) for name in names)
             return next((answer for answer in answers if answer is not None), None)
 
@@ -59,12 +58,12 @@ class Nvml:
             vendor="cuda",
             name=get("Name"),
             uuid=get("UUID"),
-            utilization=rates.gpu / 100 if rates else None,
+            utilization=fraction(rates.gpu) if rates else None,
             vram_used_bytes=memory.used if memory else None,
             vram_total_bytes=memory.total if memory else None,
             temperature_c=get("TemperatureV", "Temperature", args=(api.NVML_TEMPERATURE_GPU,)),
-            power_w=scaled(get("PowerUsage"), 1e-3),
-            energy_j=scaled(get("TotalEnergyConsumption"), 1e-3),
+            power_w=number(get("PowerUsage"), scale=1e-3),
+            energy_j=number(get("TotalEnergyConsumption"), scale=1e-3),
             throttled=None if reasons is None else bool(reasons & THROTTLE_REASONS),
             ecc_corrected=get("TotalEccErrors", args=(api.NVML_MEMORY_ERROR_TYPE_CORRECTED, api.NVML_VOLATILE_ECC)),
             ecc_uncorrected=get("TotalEccErrors", args=(api.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, api.NVML_VOLATILE_ECC)),

@@ -1,4 +1,11 @@
+from contextlib import suppress
+
 import msgspec
+
+MIB = 1024 * 1024  # what both vendors mean by "MB"
+
+_BLANK_16, _BLANK_32 = 0xFFFF, 0xFFFF_FFFF
+_BLANK_64 = 0x7FFF_FFFF_FFFF_FFF0  # where DCGM's markers begin
 
 
 class GpuReading(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,9 +26,27 @@ class GpuReading(msgspec.Struct, frozen=True, kw_only=True):
     ecc_uncorrected: int | None = None
 
 
-def scaled(value: float | None, factor: float) -> float | None:
-    return None if value is None else value * factor
+def number(*candidates: object, scale: float = 1) -> float | None:
+    """The first real measurement, scaled. Tools fill gaps with "N/A", NaN or an integer of all ones."""
+    for candidate in candidates:
+        if isinstance(candidate, str | int | float):
+            with suppress(ValueError):
+                if 0 <= (value := float(candidate)) < _BLANK_64:
+                    return value * scale
+    return None
 
 
-def whole(value: float | None, factor: int = 1) -> int | None:
-    return None if value is None else round(value * factor)
+def whole(*candidates: object, scale: int = 1) -> int | None:
+    value = number(*candidates, scale=scale)
+    return None if value is None or value == _BLANK_32 * scale else round(value)
+
+
+def level(*candidates: object, scale: float = 1) -> float | None:
+    """A temperature or a power. A card that is on has neither at 0: that is a sensor that it lacks."""
+    values = (number(candidate, scale=scale) for candidate in candidates)
+    return next((value for value in values if value and value < _BLANK_16), None)
+
+
+def fraction(percent: object) -> float | None:
+    value = number(percent)
+    return value / 100 if value is not None and value <= 100 else None
