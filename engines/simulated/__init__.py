@@ -1,0 +1,1 @@
+"""An engine with no model: vLLM's protocol, batching and timing, for tests, demos and planning."""

@@ -1,0 +1,5 @@
+import typer
+
+from engines.simulated.cli import serve
+
+typer.run(serve)

@@ -1,0 +1,186 @@
+"""The batcher on the real clock, behind the HTTP layer."""
+
+import asyncio
+import random
+from collections import deque
+from time import monotonic
+
+from fastapi import FastAPI, Request, Response
+from msgspec import DecodeError, json
+
+from engines.load import EngineLoad
+from engines.protocol import ModelCard
+from engines.serving.app import create_app
+from engines.serving.base import Cancel, Emit, Engine, Generation, Step
+from engines.serving.errors import ApiError, ConnectionCut
+from engines.serving.requests import Conversation
+from engines.simulated import tokenizer
+from engines.simulated.batcher import Batcher, Run
+from engines.simulated.cache import block_keys
+from engines.simulated.faults import Faults
+from engines.simulated.profiles import Profile
+from engines.simulated.writer import Writer, embedding
+
+DIMENSIONS, MAX_DIMENSIONS = 64, 4096
+THREAD_CHARS = 200_000  # a longer text is tokenized off the event loop
+MAX_CATCH_UP_STEPS = 16  # between two turns of the event loop
+
+
+class SimulatedEngine(Engine):
+    def __init__(self, card: ModelCard, profile: Profile, faults: Faults, steps_per_token: int = 1) -> None:
+        self.card = card
+        self.faults = faults
+        self._batcher = Batcher(profile)
+        self._steps_per_token = steps_per_token
+        self._arriving: deque[tuple[float, Run]] = deque()
+        self._answers: dict[Run, _Answer] = {}
+        self._waiters: dict[Run, asyncio.Event] = {}  # embeddings
+        self._wake = asyncio.Event()
+        self._chance = random.Random(0)
+
+    def set_faults(self, faults: Faults) -> None:
+        self.faults = faults
+        self._wake.set()
+
+    def healthy(self) -> bool:
+        return not self.faults.unhealthy
+
+    def load(self) -> EngineLoad:
+        return self._batcher.load()
+
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        return await asyncio.to_thread(tokenizer.encode, text) if len(text) > THREAD_CHARS else tokenizer.encode(text)
+
+    async def tokenize_chat(self, conversation: Conversation) -> list[int]:
+        return await self.tokenize(tokenizer.render(conversation), False)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return tokenizer.decode(tokens)
+
+    async def generate(self, generation: Generation, emit: Emit) -> Cancel:
+        self._fail_by_chance()
+        prompt = generation.prompt
+        steps = 1 + (generation.max_tokens - 1) * self._steps_per_token
+        steps = min(steps, self._batcher.cache.capacity - len(prompt))
+        run = Run(len(prompt), block_keys(prompt, generation.sampling.cache_salt), steps)
+        open_ended = len(prompt) + generation.max_tokens == self.card.max_model_len
+        self._answers[run] = _Answer(generation, emit, open_ended, self.faults.nonsense)
+        self._send(run)
+        return lambda: self._drop(run)
+
+    async def embed(self, inputs: list[list[int]], dimensions: int | None) -> list[list[float]]:
+        self._fail_by_chance()
+        if dimensions and dimensions > MAX_DIMENSIONS:
+            raise ApiError(f"`dimensions` can be at most {MAX_DIMENSIONS}.", param="dimensions")
+        waiters = {Run(len(tokens), (), 1): asyncio.Event() for tokens in inputs}
+        self._waiters |= waiters
+        try:
+            for run in waiters:
+                self._send(run)
+            vectors = []
+            for tokens, done in zip(inputs, waiters.values(), strict=True):
+                await done.wait()
+                vectors.append(embedding(tokens, dimensions or DIMENSIONS, self.faults.nonsense))
+            return vectors
+        finally:
+            for run in waiters:
+                self._drop(run)
+
+    async def run(self) -> None:
+        """Steps keep their own clock, so that late timers delay a token without slowing the engine."""
+        batcher, arriving = self._batcher, self._arriving
+        clock, unpaused = 0.0, 0
+        while True:
+            while arriving and arriving[0][0] <= clock:
+                run = arriving.popleft()[1]
+                if run in self._answers or run in self._waiters:
+                    batcher.add(run)
+            seconds = None if self.faults.hang else batcher.begin_step()
+            if seconds is None:
+                if arriving and not self.faults.hang:
+                    clock = arriving[0][0]
+                else:
+                    self._wake.clear()
+                    await self._wake.wait()
+                    clock = monotonic()
+                continue
+            clock += seconds * self.faults.slowdown
+            unpaused += 1
+            if (delay := clock - monotonic()) > 0 or unpaused > MAX_CATCH_UP_STEPS:
+                unpaused = 0
+                await asyncio.sleep(delay)
+            if not seconds:
+                clock = monotonic()
+            _, ended = batcher.end_step()
+            for run in (*batcher.decoding, *ended):
+                self._deliver(run)
+
+    def _deliver(self, run: Run) -> None:
+        if answer := self._answers.get(run):
+            steps = self._batcher.generated(run)
+            last = steps == run.output_tokens
+            due = steps > answer.sent * self._steps_per_token or last
+            if due and not answer.advance(self.faults, run.cached_tokens, last):
+                self._drop(run)
+        elif done := self._waiters.get(run):
+            done.set()
+
+    def _send(self, run: Run) -> None:
+        self._arriving.append((monotonic() + self._batcher.profile.intake_s * self.faults.slowdown, run))
+        self._wake.set()
+
+    def _drop(self, run: Run) -> None:
+        if self._answers.pop(run, None) or self._waiters.pop(run, None):
+            self._batcher.remove(run)
+
+    def _fail_by_chance(self) -> None:
+        if self._chance.random() < self.faults.error_rate:
+            raise ApiError("A simulated failure.", 500)
+
+
+class _Answer:
+    def __init__(self, generation: Generation, emit: Emit, open_ended: bool, nonsense: bool) -> None:
+        self.sent = 0
+        self._generation = generation
+        self._emit = emit
+        self._may_end = open_ended and not generation.sampling.ignore_eos
+        self._nonsense = nonsense
+        self._writer = Writer(generation.prompt, generation.sample, nonsense)
+
+    def advance(self, faults: Faults, cached_tokens: int, last: bool) -> bool:
+        """Emit one token, or a fault. Returns whether more is to come."""
+        if faults.cut_after_tokens is not None and self.sent >= faults.cut_after_tokens:
+            self._emit(ConnectionCut())
+            return False
+        if faults.error_after_tokens is not None and self.sent >= faults.error_after_tokens:
+            self._emit(ApiError("A simulated failure in mid-answer.", 500))
+            return False
+        generation = self._generation
+        may_end = self._may_end and self.sent >= generation.sampling.min_tokens
+        token, text, logprobs = self._writer.write(may_end, generation.logprobs)
+        stopped = token == tokenizer.END or token in generation.sampling.stop_token_ids
+        step = Step(token, text, "stop" if stopped else "length" if last else None, logprobs, cached_tokens)
+        if not self.sent and generation.prompt_logprobs is not None:
+            reader = Writer(generation.prompt[:1], nonsense=self._nonsense)
+            step.prompt_logprobs = reader.score(generation.prompt[1:], generation.prompt_logprobs)
+        self.sent += 1
+        self._emit(step)
+        return not step.finish_reason
+
+
+def app_with_faults(engine: SimulatedEngine) -> FastAPI:
+    app = create_app(engine)
+
+    @app.get("/faults")
+    async def faults() -> Response:
+        return Response(json.encode(engine.faults), media_type="application/json")
+
+    @app.post("/faults")
+    async def replace_faults(request: Request) -> Response:
+        try:
+            engine.set_faults(json.decode(await request.body(), type=Faults))
+        except (DecodeError, UnicodeDecodeError) as error:
+            return Response(ApiError(f"Invalid faults: {error}").body(), 400, media_type="application/json")
+        return await faults()
+
+    return app
