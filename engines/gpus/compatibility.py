@@ -23,6 +23,9 @@ class Support(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: Literal[1]
     cuda_drivers: dict[int, int]
+    old_driver: str
+    install: dict[str, str]
+    install_onnx: dict[str, str]
     rocm: list[Support]
     cuda: list[Support]
 

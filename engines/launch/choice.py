@@ -2,16 +2,20 @@
 
 import subprocess
 from contextlib import suppress
+from fnmatch import fnmatch
 from importlib import metadata
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from engines.gpus.devices import Gpu, find_gpus
 from engines.launch.container import IMAGES, find_runtime
 from engines.launch.errors import LaunchError
+from engines.launch.installs import inspect_vllm
 from engines.launch.placement import GPU_VENDORS, Device, visible_devices
 from engines.launch.spec import EngineSpec
-from engines.launch.vllm import find_vllm
+
+WEIGHTS_SHARE = 0.75  # of GPU memory. The KV cache needs the rest.
 
 _PROVIDER_PLATFORMS = {"migraphx": "rocm", "cuda": "cuda", "tensorrt": "cuda"}
 _ONNX_PACKAGES = {"rocm": ("onnxruntime-ep-migraphx", "onnxruntime-migraphx"), "cuda": ("onnxruntime-gpu",)}
@@ -24,10 +28,21 @@ def best_engine(model: str, gpus: list[Gpu] | None = None) -> EngineSpec:
     except ValidationError:
         raise LaunchError(f"{model!r} is neither a Hugging Face id nor a folder") from None
     gpus = find_gpus() if gpus is None else gpus
-    for platform in GPU_VENDORS:
-        if vllm_devices(platform, gpus) and (find_vllm() or is_pulled(IMAGES[platform])):
-            return EngineSpec(engine="vllm", model=model, vendor=platform, image=None if find_vllm() else "auto")
-    return fallback
+    if not (setup := best_setup(gpus)):
+        return fallback
+    platform, image = setup
+    needed = _gpus_needed(model, vllm_devices(platform, gpus))
+    return EngineSpec(engine="vllm", model=model, vendor=platform, image=image, tensor_parallel=needed)
+
+
+def best_setup(gpus: list[Gpu]) -> tuple[str, str | None] | None:
+    """The vendor that vLLM would run on, and its image if that takes one. An image is never pulled unasked."""
+    platforms = [platform for platform in GPU_VENDORS if vllm_devices(platform, gpus)]
+    if platforms and (local := inspect_vllm()):
+        for platform in platforms:
+            if local.platform in (platform, None):
+                return platform, None
+    return next(((platform, IMAGES[platform]) for platform in platforms if _is_pulled(IMAGES[platform])), None)
 
 
 def vllm_devices(platform: str, gpus: list[Gpu]) -> list[Device]:
@@ -75,7 +90,32 @@ def installed(package: str) -> str | None:
     return None
 
 
-def is_pulled(image: str) -> bool:
+def _gpus_needed(model: str, devices: list[Device]) -> int:
+    """The fewest that hold the weights. A power of two, because it must divide the attention heads."""
+    sizes = [device.gpu.vram_bytes or 0 for device in devices if device.gpu and not device.gpu.partitioned]
+    weights, count = _weight_bytes(model) if len(sizes) > 1 else 0, 1
+    while count * 2 <= len(sizes) and weights > WEIGHTS_SHARE * count * min(sizes[:count]):
+        count *= 2
+    return count
+
+
+def _weight_bytes(model: str) -> int:
+    """0 if it cannot be told. vLLM will then say what is wrong with the model."""
+    from huggingface_hub import model_info
+
+    try:
+        if (folder := Path(model).expanduser()).is_dir():
+            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        else:
+            files = model_info(model, files_metadata=True, timeout=10).siblings or []
+            sizes = {file.rfilename: file.size or 0 for file in files}
+    except Exception:
+        return 0
+    # Mistral's repositories hold the weights a second time, as consolidated.safetensors.
+    return sum(size for name, size in sizes.items() if fnmatch(name, "model*.safetensors"))
+
+
+def _is_pulled(image: str) -> bool:
     if runtime := find_runtime():
         with suppress(OSError, subprocess.TimeoutExpired):
             return subprocess.run([runtime, "image", "inspect", image], capture_output=True, timeout=10).returncode == 0

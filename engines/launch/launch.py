@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 
 Env = dict[str, str | None]  # None drops an inherited variable
 
-_SECRET_NAME = re.compile(
-    r"(?:^|[_-])(?:token|key|apikey|secret|password|passwd|credentials?|auth|headers)(?:$|_)", re.I
-)
+_SECRET_NAME = re.compile(r"(?:token|key|secret|password|passwd|credentials?|auth|headers)(?:$|_)", re.I)
 _URL_USER = re.compile(r"(?<=://)[^/@\s]+@")
 _MASK = "***"
 
@@ -22,7 +20,7 @@ class Launch:
     gpus: list[int]  # the machine's own numbers, as telemetry has them
     model: str | None
     served_name: str
-    command: list[str]
+    command: list[str] = field(repr=False)
     env: Env = field(repr=False)  # only what is added or dropped
     startup_timeout_s: float
     download: list[str] = field(default_factory=list)  # runs first, in view of the user

@@ -22,7 +22,7 @@ _DECORATION = re.compile(
     r"|\(\w+ pid=\d+\) ?|(?:DEBUG|INFO|ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[\S+\] ?"
 )
 _WARNING = re.compile(r"WARNING |\[?W\d{3,4} |.*Warning: ")
-_ERROR = re.compile(r"(?:[\w.]*(?:Error|Exception)|(?:[\w .-]+: )?error|docker): \S")
+_ERROR = re.compile(r"(?:[\w.]*(?:Error|Exception)|(?:[\w .-]+: )?error|docker): \S|Value error, ")
 _ECHO = re.compile(r"See root cause above|See stack trace|EngineDeadError|initialization failed due to an exception")
 _STAGES = {
     "pulling the image": r"Unable to find image|Trying to pull",
@@ -92,11 +92,11 @@ class Log:
                     old.unlink()
         self.path = folder / f"{re.sub(r'[^a-zA-Z0-9_.-]', '-', name)[-200:]}.log"
         self.file = self.path.open("a+b", buffering=0)
-        self._start = self._size()
+        self._start = self._recent = self._size()
 
     def skip(self) -> None:
         """What has been written so far explains nothing that happens from now on."""
-        self._start = self._size()
+        self._start = self._recent = self._size()
 
     def lines(self) -> list[str]:
         start = max(self._start, self._size() - TAIL_BYTES)
@@ -104,11 +104,13 @@ class Log:
         return [line for raw in text.splitlines() if (line := _DECORATION.sub("", raw).rstrip()[:MAX_LINE])]
 
     def trim(self) -> None:
+        """Call this now and then. It bounds the file, and keeps old errors from being blamed for a crash."""
+        self._start, self._recent = self._recent, self._size()
         if self._size() > MAX_BYTES:
             with suppress(OSError):  # on a full disk, truncating matters all the more
                 shutil.copyfile(self.path, Path(f"{self.path}.1"))
             self.file.truncate(0)
-            self._start = 0
+            self.skip()
 
     def _size(self) -> int:
         return os.fstat(self.file.fileno()).st_size
@@ -122,10 +124,12 @@ def stage(lines: list[str]) -> str | None:
 
 def cause(lines: list[str]) -> str | None:
     """The log's own words for what went wrong, after the fix if the failure is a known one."""
-    lines = [line for line in lines if not _WARNING.match(line) and not line.startswith(" ")]
+    # Indented lines are source code, except where pydantic explains what is wrong with vLLM's config.
+    lines = [line.strip() for line in lines if not _WARNING.match(line) and not re.match(r" (?! Value error)", line)]
     for pattern, meaning in _CAUSES:
         if found := [line for line in lines if re.search(pattern, line)]:
             return f"{meaning} ({found[-1]})"
     # A traceback ends with its error. The processes above the one that failed then add errors that say nothing.
     errors = [line for line in lines if _ERROR.match(line)]
-    return next(reversed([line for line in errors if not _ECHO.search(line)] or errors), None)
+    telling = [line for line in errors if not _ECHO.search(line)]
+    return telling[-1] if telling else "vLLM's core process died without a word" if errors else None

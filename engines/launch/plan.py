@@ -12,6 +12,7 @@ from engines.gpus.devices import Gpu, find_gpus
 from engines.launch import container, vllm
 from engines.launch.choice import best_engine, onnx_platform, vllm_platform
 from engines.launch.errors import LaunchError
+from engines.launch.installs import find_vllm
 from engines.launch.launch import Env, Launch, shell_line
 from engines.launch.placement import GPU_VENDORS, Device, place, selection_env
 from engines.launch.spec import EngineSpec
@@ -68,7 +69,7 @@ def _vllm(launch: Launch, spec: EngineSpec, port: int, platform: str, devices: l
         worker = serve(env, "vllm", "--headless", *vllm.engine_flags(spec, sharing, rank))
         notes.append(f"on node {rank}, run: {shell_line(worker, env)}")
     flags = vllm.server_flags(port, launch.served_name) + vllm.engine_flags(spec, sharing)
-    command = serve(launch.env, vllm.find_vllm() or "vllm", *flags)
+    command = serve(launch.env, find_vllm() or "vllm", *flags)
     return replace(launch, command=command, notes=notes, cleanup=container.remove_command(name) if spec.image else [])
 
 

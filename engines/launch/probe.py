@@ -3,11 +3,11 @@
 import msgspec
 
 from engines.client import Client
-from engines.errors import EngineError, ReplyBroken, RequestRefused
+from engines.errors import EngineError, RequestRefused
 from engines.launch.errors import LaunchError
 from engines.protocol import FAILED_FINISHES, Choice, Usage
 
-_WRONG_TASK = (400, 404, 405, 501)
+_NOT_YET = (429, 500, 503)
 _PROBES: dict[str, dict[str, object]] = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 1, "temperature": 0},
     "/v1/embeddings": {"input": "Hello"},
@@ -33,18 +33,16 @@ class _Output(msgspec.Struct):
         return bool(self.results) or any(vector.embedding for vector in self.data)
 
 
-async def probe(client: Client, model: str, timeout_s: float) -> None:
-    """Returns once output has come. Raises LaunchError if it never will, and another EngineError if it yet may."""
-    refusals: list[EngineError] = []
+async def gives_output(client: Client, model: str, timeout_s: float) -> bool:
+    """False while it yet may. Raises LaunchError if it never will."""
+    refusals = []
     for path, request in _PROBES.items():
         try:
-            output = await client.call(path, _Output, {"model": model, **request}, timeout_s=timeout_s)
+            return (await client.call(path, _Output, {"model": model, **request}, timeout_s=timeout_s)).is_real
         except RequestRefused as refusal:
-            if refusal.status not in (*_WRONG_TASK, 401):
-                raise
+            if refusal.status in _NOT_YET:
+                return False
             refusals.append(refusal)
-        else:
-            if not output.is_real:
-                raise ReplyBroken(f"the reply to {path} holds no output")
-            return
+        except EngineError:
+            return False
     raise LaunchError(f"it refuses to complete, embed or rerank ({refusals[0]})")

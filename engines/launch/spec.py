@@ -29,37 +29,46 @@ Word = str | int | float  # YAML reads 4096 as a number
 class EngineSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    engine: Literal["vllm", "onnx", "simulated"] | None = Field(None, description="The engine to launch.")
-    model: str | None = Field(None, min_length=1, description="The checkpoint: a Hugging Face id or a folder.")
+    engine: Literal["vllm", "onnx", "simulated"] | None = Field(default=None, description="The engine to launch.")
+    model: str | None = Field(default=None, min_length=1, description="The checkpoint: a Hugging Face id or a folder.")
     vendor: str | None = Field(
-        None, min_length=1, description="`cuda`, `rocm`, `cpu` or any label. Detected for a launched engine."
+        default=None, min_length=1, description="`cuda`, `rocm`, `cpu` or any label. Detected for a launched engine."
     )
     gpus: list[Annotated[int, Field(ge=0)]] | None = Field(
-        None,
+        default=None,
         min_length=1,
         description="The GPUs to use, dealt to the replicas in order. Default: the first that can run the engine.",
     )
-    replicas: int = Field(1, ge=1, le=256, description="How many copies of the engine to launch.")
+    replicas: int = Field(default=1, ge=1, le=256, description="How many copies of the engine to launch.")
     image: str | None = Field(
-        None, min_length=1, description="Run vLLM in this container image. `auto` is the vendor's own."
+        default=None, min_length=1, description="Run vLLM in this container image. `auto` is the vendor's own."
     )
-    container_args: list[Word] = Field([], description="More flags for `docker run`.")
+    container_args: list[Word] = Field(default=[], description="More flags for `docker run`.")
     tensor_parallel: int | None = Field(
-        None, ge=1, description="GPUs that share each layer. Default: all that `gpus` gives a replica."
+        default=None, ge=1, description="GPUs that share each layer. Default: all that `gpus` gives a replica."
     )
-    pipeline_parallel: int = Field(1, ge=1, description="Stages that the layers are split into.")
-    nodes: int = Field(1, ge=1, le=256, description="Machines that one engine spans. This one is the head.")
-    head_address: str | None = Field(None, description="The IP address at which the other nodes reach this one.")
-    ray: bool = Field(False, description="Place vLLM's workers on the Ray cluster that this machine has joined.")
-    precision: str | None = Field(None, description="The ONNX engine's precision, such as `int8` or `int4`.")
-    provider: str | None = Field(None, description="The ONNX Runtime provider. Default: the best that loads.")
-    args: list[Word] = Field([], description="More flags for the engine, one word an item.")
-    env: dict[str, Word | None] = Field({}, description="Environment variables for the engine. `null` removes one.")
-    startup_timeout_s: float = Field(1800, gt=0, description="How long a start may take, up to the first token.")
+    pipeline_parallel: int = Field(default=1, ge=1, description="Stages that the layers are split into.")
+    nodes: int = Field(default=1, ge=1, le=256, description="Machines that one engine spans. This one is the head.")
+    head_address: str | None = Field(
+        default=None, description="The IP address at which the other nodes reach this one."
+    )
+    ray: bool = Field(
+        default=False, description="Place vLLM's workers on the Ray cluster that this machine has joined."
+    )
+    precision: str | None = Field(default=None, description="The ONNX engine's precision, such as `int8` or `int4`.")
+    provider: str | None = Field(default=None, description="The ONNX Runtime provider. Default: the best that loads.")
+    args: list[Word] = Field(default=[], description="More flags for the engine, one word an item.")
+    env: dict[str, Word | None] = Field(
+        default={}, description="Environment variables for the engine. `null` removes one."
+    )
+    startup_timeout_s: float = Field(
+        default=1800, gt=0, description="How long a start may take, up to the first token."
+    )
 
     def has_flag(self, *names: str) -> bool:
-        """vLLM reads `--a_b=1` as `--a-b 1`."""
-        return any(str(word).partition("=")[0].replace("_", "-") in names for word in self.args)
+        """vLLM reads `--a_b=1` as `--a-b 1`, and takes the start of a long flag for the whole."""
+        given = [str(word).partition("=")[0].replace("_", "-") for word in self.args]
+        return any(word == name or (len(word) > 3 and name.startswith(word)) for word in given for name in names)
 
     @property
     def data_parallel(self) -> bool:
@@ -72,6 +81,8 @@ class EngineSpec(BaseModel):
                 raise ValueError(f"`{option}` needs `engine: {' or '.join(engines)}`")
         if self.engine in ("vllm", "onnx") and self.model is None:
             raise ValueError(f"`engine: {self.engine}` needs `model`")
+        if self.container_args and not self.image:
+            raise ValueError("`container_args` needs `image`")
         if self.engine == "simulated" and self.gpus:
             raise ValueError("the simulated engine uses no `gpus`")
         if self.engine and self.vendor == "cpu" and self.gpus:

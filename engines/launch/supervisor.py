@@ -3,22 +3,18 @@
 import asyncio
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Literal, NoReturn
 
-from engines.client import Client
-from engines.errors import EngineError
 from engines.launch.errors import LaunchError
 from engines.launch.launch import Launch
-from engines.launch.log import Log, cause, stage
-from engines.launch.probe import probe
+from engines.launch.log import Log, cause
 from engines.launch.process import ending, running
+from engines.launch.startup import first_token, narrate
 from engines.launch.tether import command_pid
 
-POLL_S = 0.1
-HEARTBEAT_S = 20.0
 TRIM_S = 60.0
 
 State = Literal["starting", "running", "restarting", "failed", "stopped"]
@@ -38,7 +34,7 @@ class Supervisor:
         self.launch = launch
         self.state: State = "stopped"
         self.crashes = 0
-        self.pid: int | None = None
+        self.pid: int | None = None  # of the engine itself, once it serves
         self._report = report
         self._backoff = backoff or Backoff()
         self._task: asyncio.Task[None] | None = None
@@ -114,7 +110,7 @@ class Supervisor:
 
     async def _run(self, log: Log) -> NoReturn:
         """One life of the engine. The LaunchError that ends it says why."""
-        launch, output = self.launch, log.file.fileno()
+        launch, output, began = self.launch, log.file.fileno(), monotonic()
         env = {"PYTHONUNBUFFERED": "1", **launch.environment()}
         await asyncio.to_thread(log.skip)
         try:
@@ -122,10 +118,14 @@ class Supervisor:
                 try:
                     async with asyncio.TaskGroup() as group:
                         group.create_task(self._watch(keeper, log))
-                        await self._await_token(keeper, log)
+                        narrator = group.create_task(narrate(log, self._say))
+                        await first_token(launch, log)
+                        narrator.cancel()
+                        self.pid = await asyncio.to_thread(command_pid, keeper.pid)
+                        self._say(f"ready after {monotonic() - began:.1f} s")
                         await self._serve(log)
                 except ExceptionGroup as failures:
-                    if self._served.is_set():
+                    if self._served.is_set():  # before the clean-up, which takes a while
                         self.state = "restarting"
                         self.crashes += 1
                     raise failures.exceptions[0] from None
@@ -138,50 +138,6 @@ class Supervisor:
         found = cause(lines) if 0 <= status < 128 else None
         last_words = f" after: {lines[-1].strip()}" if lines and not self._served.is_set() else ""
         raise LaunchError(found or ending(status) + last_words)
-
-    async def _await_token(self, keeper: Process, log: Log) -> None:
-        launch, began, answer = self.launch, monotonic(), "it did not answer"
-        narrator = asyncio.create_task(self._narrate(keeper, log))
-        try:
-            with closing(Client(launch.url)) as client:
-                async with asyncio.timeout(launch.startup_timeout_s):
-                    while True:
-                        try:
-                            await probe(client, launch.served_name, launch.startup_timeout_s)
-                            break
-                        except LaunchError:
-                            raise
-                        except EngineError as error:
-                            answer = str(error)
-                        await asyncio.sleep(POLL_S)
-        except TimeoutError:
-            lines = await asyncio.to_thread(log.lines)
-            hint = ", or pass --enforce-eager" if stage(lines) in ("compiling", "capturing GPU graphs") else ""
-            raise LaunchError(
-                f"no token came out within {launch.startup_timeout_s:g} s ({answer}). Raise `startup_timeout_s`{hint}."
-                + "".join(f"\n  {line}" for line in lines[-5:])
-            ) from None
-        finally:
-            narrator.cancel()
-        self.pid = await asyncio.to_thread(command_pid, keeper.pid)
-        self._say(f"ready after {monotonic() - began:.1f} s")
-
-    async def _narrate(self, keeper: Process, log: Log) -> NoReturn:
-        began = said_at = monotonic()
-        reached = None
-        while True:
-            await asyncio.sleep(0.5)
-            self.pid = self.pid or await asyncio.to_thread(command_pid, keeper.pid)
-            lines, now = await asyncio.to_thread(log.lines), monotonic()
-            if (latest := await asyncio.to_thread(stage, lines)) and latest != reached:
-                reached, said_at = latest, now
-                self._say(f"{reached} ({now - began:.0f} s)")
-            elif now - said_at >= HEARTBEAT_S:
-                said_at = now
-                self._say(
-                    f"still {reached or 'starting'} ({now - began:.0f} s)"
-                    + "".join(f": {line.strip()[:120]}" for line in lines[-1:])
-                )
 
     async def _serve(self, log: Log) -> NoReturn:
         await asyncio.to_thread(log.skip)

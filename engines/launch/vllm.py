@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from engines.launch.installs import find_vllm
 from engines.launch.launch import Env
 from engines.launch.placement import Device
 from engines.launch.spec import EngineSpec
@@ -14,11 +15,6 @@ SHARED_MEMORY_FRACTION = 0.9  # of one card, divided between the replicas on it
 # The first three are what the vendor's image sets, and a local install lacks.
 _ROCM = {"HIP_FORCE_DEV_KERNARG": "1", "SAFETENSORS_FAST_GPU": "1", "HSA_NO_SCRATCH_RECLAIM": "1"}
 _MI300 = {"VLLM_ROCM_USE_AITER": "1", "TORCH_BLAS_PREFER_HIPBLASLT": "1"}
-
-
-def find_vllm() -> str | None:
-    """The `vllm` command: on PATH, or else beside this Python."""
-    return shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
 
 
 def engine_flags(spec: EngineSpec, sharing: int, node_rank: int = 0) -> list[str]:
@@ -56,6 +52,9 @@ def recommended_env(spec: EngineSpec, platform: str, devices: list[Device]) -> E
             if spec.tensor_size > 1:
                 env["NCCL_MIN_NCHANNELS"] = "112"
     recommended: Env = {name: os.environ.get(name, value) for name, value in env.items()}
+    if not spec.image and (found := find_vllm()) and not shutil.which("vllm"):
+        # An environment that was not activated: vLLM looks for ninja on PATH when it compiles kernels.
+        recommended["PATH"] = os.pathsep.join([str(Path(found).parent), *os.get_exec_path()])
     if spec.head_address:
         recommended["VLLM_HOST_IP"] = spec.head_address
     return recommended

@@ -1,0 +1,58 @@
+"""Finds the local vLLM, and what it was built for, without importing it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engines.errors import EngineError
+
+PROBE_TIMEOUT_S = 60
+
+
+class Vllm(msgspec.Struct, kw_only=True):
+    path: str
+    version: str | None = None
+    python: str | None = None
+    torch: str | None = None
+    cuda: str | None = None  # what its torch was built for
+    rocm: str | None = None
+
+    @property
+    def platform(self) -> str | None:
+        return "rocm" if self.rocm else "cuda" if self.cuda else "cpu" if self.torch else None
+
+
+def find_vllm() -> str | None:
+    """The `vllm` command: on PATH, or else beside this Python."""
+    return shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
+
+
+def inspect_vllm() -> Vllm | None:
+    """It often lives in an environment of its own, so ask the Python that runs it."""
+    if not (path := find_vllm()):
+        return None
+    with Path(path).open("rb") as script:
+        named = re.match(rb"#!\s*(/\S*python[\d.]*)\s", script.readline(4096))
+    python = os.fsdecode(named[1]) if named else shutil.which("python3", path=Path(path).resolve().parent) or "python3"
+    try:
+        return Vllm(path=path, **ask_python(python, "-c", Path(__file__).with_name("vllm_probe.py").read_text()))
+    except EngineError:
+        return Vllm(path=path)
+
+
+def ask_python(*command: str) -> Any:
+    """A broken install can crash whoever imports it, so that is done in another process."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=PROBE_TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise EngineError(str(error)) from None
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(done.stdout.strip().rpartition("\n")[2], type=dict)
+    raise EngineError(done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}")

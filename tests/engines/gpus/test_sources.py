@@ -1,0 +1,270 @@
+"""Pages and outputs that do not come from `sample` are synthetic, written from the vendors' documents."""
+
+import asyncio
+import json
+import sys
+import threading
+from types import SimpleNamespace
+
+import msgspec
+import pynvml
+import pytest
+
+from engines.errors import EngineError
+from engines.gpus import sources
+from engines.gpus.exporters import ExporterPages
+from engines.gpus.sources import exporter_source, local_source
+from tests.engines.machines import GIB, amd_root, h100, kfd_node, sample
+
+MIB = 2**20
+
+
+def known(reading):
+    """The measurements that are not missing."""
+    fields = msgspec.structs.asdict(reading).items()
+    return {key: value for key, value in fields if value is not None and key not in ("index", "vendor", "name", "uuid")}
+
+
+def page(labels, prefix, **values):
+    return "".join(f"{prefix}{name}{{{labels}}} {value}\n" for name, value in values.items()).encode()
+
+
+async def test_nvml_units(host):
+    host.nvml(h100())
+    (reading,) = await local_source("my label", [1], host.root).read()
+    assert (reading.index, reading.vendor, reading.name, reading.uuid) == (
+        1,
+        "cuda",
+        "NVIDIA H100 80GB HBM3",
+        "GPU-1234",
+    )
+    assert known(reading) == {
+        "utilization": 0.87,
+        "vram_used_bytes": MIB,
+        "vram_total_bytes": 80 * GIB,
+        "temperature_c": 61,
+        "power_w": 664,
+        "energy_j": 9000,
+        "throttled": False,
+        "ecc_corrected": 0,
+        "ecc_uncorrected": 0,
+    }
+
+
+async def test_an_old_driver_and_a_consumer_card(host):
+    absent = dict.fromkeys(["DeviceGetTemperatureV", "DeviceGetMemoryInfo_v2", "DeviceGetCurrentClocksEventReasons"])
+    unsupported = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    refused = dict.fromkeys(
+        ["DeviceGetTotalEccErrors", "DeviceGetUtilizationRates", "DeviceGetPowerUsage"], unsupported
+    )
+    host.nvml(h100(**absent, **refused, DeviceGetCurrentClocksThrottleReasons=0x4))
+    reading, _ = await local_source("cuda", None).read()
+    assert known(reading) == {
+        "vram_used_bytes": 455 * MIB,
+        "vram_total_bytes": 80 * GIB,
+        "temperature_c": 62,
+        "energy_j": 9000,
+        "throttled": True,
+    }
+
+
+async def test_no_gpu_is_an_error_only_if_one_was_asked_for(host):
+    assert await local_source("cpu", []).read() == []
+    for vendor, message in ("cuda", "Driver Not Loaded"), ("rocm", "no AMD GPU"):
+        with pytest.raises(EngineError, match=message):
+            await local_source(vendor, [0], host.root).read()
+
+
+async def test_a_hung_driver_holds_one_thread_and_not_the_loop(monkeypatch):
+    calls, release = [], threading.Event()
+    driver = SimpleNamespace(read=lambda _: (calls.append(1), release.wait(60), [])[2])
+    monkeypatch.setattr(sources, "open_driver", lambda *_: driver)
+    monkeypatch.setattr(sources, "TIMEOUT_S", 0.02)
+    source = local_source("cuda", None)
+    for _ in range(3):
+        with pytest.raises(EngineError, match="has not answered"):
+            await source.read()
+    assert len(calls) <= 1
+    release.set()
+
+
+async def test_the_amd_smi_library_on_an_mi300x(host, monkeypatch):
+    def temperature(_, sensor, __):
+        if sensor == "edge":
+            raise LookupError("not supported")
+        return 44
+
+    limited = iter([10, 10, 25])
+    library = SimpleNamespace(
+        AmdSmiException=LookupError,
+        AmdSmiTemperatureType=SimpleNamespace(HOTSPOT="hotspot", EDGE="edge"),
+        AmdSmiTemperatureMetric=SimpleNamespace(CURRENT=0),
+        amdsmi_init=lambda: None,
+        amdsmi_get_processor_handles=lambda: [6, 5],  # not in the kernel's order
+        amdsmi_get_gpu_device_bdf=lambda bus: f"0000:{bus:02x}:00.0",
+        amdsmi_get_gpu_activity=lambda _: {"gfx_activity": "N/A"},
+        amdsmi_get_gpu_vram_usage=lambda bus: {"vram_total": 196592, "vram_used": bus},
+        amdsmi_get_temp_metric=temperature,
+        amdsmi_get_power_info=lambda _: {
+            "current_socket_power": 2**32 - 1,
+            "average_socket_power": "N/A",
+            "socket_power": 141,
+        },
+        amdsmi_get_energy_count=lambda _: {"energy_accumulator": 2_000_000, "counter_resolution": 15.3},
+        amdsmi_get_gpu_total_ecc_count=lambda _: {"correctable_count": 3, "uncorrectable_count": 2**64 - 1},
+        amdsmi_get_gpu_metrics_info=lambda _: {"ppt_residency_acc": next(limited), "hbm_thm_residency_acc": "N/A"},
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", library)
+    source = local_source("rocm", [0], amd_root(host.root, kfd_node(bus=5), kfd_node(bus=6)))
+    (first,), (second,), (third,) = [await source.read() for _ in range(3)]
+    assert known(first) == pytest.approx(
+        {
+            "vram_used_bytes": 5 * MIB,
+            "vram_total_bytes": 196592 * MIB,
+            "temperature_c": 44,
+            "power_w": 141,
+            "energy_j": 30.6,
+            "ecc_corrected": 3,
+        }
+    )
+    assert (second.throttled, third.throttled) == (False, True)
+
+
+async def read_with(host, command, output, bus=5):
+    listing = json.dumps([{"gpu": 0, "bdf": f"0000:{bus:02x}:00.0"}])
+    host.command(command, f"import sys; print({listing!r} if 'list' in sys.argv else {output!r})")
+    (reading,) = await local_source("rocm", None, amd_root(host.root, kfd_node(bus=bus))).read()
+    return known(reading)
+
+
+async def test_amd_smi_in_rocm_6(host):
+    assert await read_with(host, "amd-smi", sample("amd-smi-metric-power-rocm6.json")) == {
+        "power_w": 10,
+        "throttled": False,
+    }
+
+
+async def test_amd_smi_in_rocm_7(host):
+    card = {
+        "gpu": 0,
+        "usage": "N/A",
+        "mem_usage": {"used_vram": {"value": 283, "unit": "MB"}},
+        "temperature": {"edge": "N/A", "hotspot": {"value": 48, "unit": "C"}},
+        "ecc": {"total_correctable_count": 0},
+        "throttle": {"ppt_violation_status": "ACTIVE"},
+    }
+    expected = {"vram_used_bytes": 283 * MIB, "temperature_c": 48, "ecc_corrected": 0, "throttled": True}
+    assert await read_with(host, "amd-smi", json.dumps({"gpu_data": [card]})) == expected
+
+
+async def test_recorded_rocm_smi(host):
+    assert await read_with(host, "rocm-smi", sample("rx6700xt-rocm612-rocm-smi.json"), bus=7) == {
+        "utilization": 0,
+        "vram_used_bytes": 1572745216,
+        "vram_total_bytes": 12868124672,
+        "temperature_c": 47,
+        "power_w": 6,
+    }
+
+
+async def test_a_tool_that_prints_no_json(host):
+    with pytest.raises(EngineError, match="rocm-smi failed"):
+        await read_with(host, "rocm-smi", "ERROR: driver not initialized")
+
+
+async def scrape(body, gpus=None, status=200, path=""):
+    async def answer(reader, writer):
+        found = (await reader.readuntil(b"\r\n\r\n")).startswith(b"GET /metrics ")
+        writer.write(b"HTTP/1.1 %d X\r\nconnection: close\r\n\r\n%b" % (status if found else 404, body))
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        source = exporter_source(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}{path}", gpus)
+        try:
+            return await source.read()
+        finally:
+            source.close()
+
+
+async def test_recorded_dcgm_exporter():
+    recorded = sample("h100-dcgm-exporter.prom").encode()
+    assert len(await scrape(recorded)) == 8
+    first, last = await scrape(recorded, [0, 7], path="/metrics")
+    assert known(first) == {"utilization": 0, "temperature_c": 30, "power_w": 113.611}
+    assert (last.index, last.name, last.uuid[:12]) == (7, "NVIDIA H100 80GB HBM3", "GPU-04d228d3")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [(b"<html>", 200, "no readings"), (b"", 500, "HTTP 500"), (b'DCGM_FI_DEV_GPU_TEMP{gpu="0"} hot', 200, "format")],
+)
+async def test_a_page_without_readings_is_an_error(body, status, message):
+    with pytest.raises(EngineError, match=message):
+        await scrape(body, status=status)
+
+
+def test_both_generations_of_dcgm_names_agree():
+    old = {
+        "GPU_UTIL": 50,
+        "FB_USED": 1,
+        "FB_FREE": 2,
+        "FB_RESERVED": 1,
+        "POWER_USAGE": 70,
+        "TOTAL_ENERGY_CONSUMPTION": 5000,
+    }
+    new = {
+        "GPU_UTIL_RATIO": 0.5,
+        "FB_USED_BYTES": MIB,
+        "FB_CAPACITY_BYTES": 4 * MIB,
+        "BOARD_POWER_WATTS": 70,
+        "GPU_ENERGY_JOULES_TOTAL": 5,
+    }
+    blank = {"GPU_TEMP": "NaN", "ECC_DBE_VOL_TOTAL": 9223372036854775794}
+    for values in old, new:
+        (reading,) = ExporterPages().parse(page('gpu="0"', "DCGM_FI_DEV_", **values, **blank))
+        assert known(reading) == {
+            "utilization": 0.5,
+            "vram_used_bytes": MIB,
+            "vram_total_bytes": 4 * MIB,
+            "power_w": 70,
+            "energy_j": 5,
+        }
+
+
+def test_mig_instances_add_up_and_pods_do_not():
+    owners = 'GPU_I_ID="1",pod="a"', 'GPU_I_ID="1",pod="b"', 'GPU_I_ID="2"'
+    text = b"".join(page(f'gpu="0",{owner}', "DCGM_FI_DEV_", FB_USED=10, POWER_USAGE=90) for owner in owners)
+    assert known(*ExporterPages().parse(text)) == {"vram_used_bytes": 20 * MIB, "power_w": 90}
+
+
+def test_dcgm_throttling_holds_until_the_exporter_reads_again():
+    pages, steps = ExporterPages(), [(1, 0), (2, 7), (2, 7), (3, 7)]
+    texts = [page('gpu="0"', "DCGM_FI_DEV_", TOTAL_ENERGY_CONSUMPTION=mj, POWER_VIOLATION=us) for mj, us in steps]
+    assert [pages.parse(text)[0].throttled for text in texts] == [None, True, True, False]
+
+
+@pytest.mark.parametrize("prefix", ["gpu_", "amd_gpu_"])
+def test_amds_exporter_among_its_documented_lines(prefix):
+    documented = sample("amd-exporter-doc-lines.prom")
+    labels = documented.splitlines()[1].partition("{")[2].partition("}")[0]
+    sensors = {
+        "gfx_activity": 40,
+        "junction_temperature": 50,
+        "edge_temperature": 0,
+        "power_usage": 300,
+        "energy_consumed": 2e6,
+    }
+    second = labels.replace('id="0"', 'id="1"')
+    text = page(labels, prefix, **sensors, used_vram=8, violation_ppt_residency_percentage=3, ecc_uncorrect_total=0)
+    text += page(second, prefix, **dict.fromkeys(sensors, 0), used_vram=9)
+    whole_card, partition = ExporterPages().parse(documented.encode() + b"\n" + text)
+    assert known(whole_card) == {
+        "utilization": 0.4,
+        "vram_used_bytes": 8 * MIB,
+        "temperature_c": 50,
+        "power_w": 300,
+        "energy_j": 2,
+        "throttled": True,
+        "ecc_uncorrected": 0,
+    }
+    assert (partition.vendor, known(partition)) == ("rocm", {"vram_used_bytes": 9 * MIB})

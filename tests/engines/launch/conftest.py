@@ -1,0 +1,1 @@
+from tests.engines.machines import host_fixture  # noqa: F401

@@ -1,0 +1,48 @@
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from engines.launch.tether import tethered
+from tests.processes import wait_until
+
+# Ignores SIGTERM, and leaves a grandchild in another session whose parent is gone.
+STUBBORN = """
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if os.fork() == 0:
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+os.write(1, b"%d\\n" % os.getpid())
+time.sleep(120)
+"""
+OWNER = """
+import subprocess, sys
+from engines.launch.tether import tethered
+subprocess.run(tethered([sys.executable, "-c", sys.argv[1]], ["/bin/mkdir", sys.argv[2]], grace_s=0.1))
+"""
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_the_whole_tree_dies_when_its_owner_gets_sigkill(tmp_path):
+    cleaned = tmp_path / "cleaned"
+    with subprocess.Popen([sys.executable, "-c", OWNER, STUBBORN, cleaned], stdout=subprocess.PIPE) as owner:
+        pids = [int(owner.stdout.readline()) for _ in range(2)]
+        assert all(map(alive, pids))
+        owner.kill()
+    wait_until(cleaned.exists)
+    assert not any(map(alive, pids))
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 7", 7), ("kill -9 $$", 137)])
+def test_the_status_is_the_commands(script, status):
+    assert subprocess.run(tethered(["/bin/sh", "-c", script])).returncode == status
