@@ -1,0 +1,5 @@
+import typer
+
+from engines.onnx.cli import serve
+
+typer.run(serve)

@@ -1,0 +1,103 @@
+"""The engines as the HTTP layer sees them."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from engines.load import EngineLoad
+from engines.onnx.batcher import Batcher
+from engines.onnx.embedder import Embedder
+from engines.onnx.grammar import Vocabulary
+from engines.onnx.sequence import Sequence
+from engines.onnx.text import Text
+from engines.protocol import ModelCard
+from engines.serving.base import Cancel, Emit, Engine, Generation
+from engines.serving.errors import ApiError
+from engines.serving.requests import Conversation
+
+MAX_WAITING = 1024
+
+
+class _ModelEngine(Engine):
+    def __init__(self, card: ModelCard, text: Text, vocabulary_size: int) -> None:
+        self.card = card
+        self._text = text
+        self._vocabulary_size = vocabulary_size
+        self._worker = ThreadPoolExecutor(1, "model")  # a run takes every core, so runs take turns
+
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        return await asyncio.to_thread(self._text.encode, text, add_special_tokens, self.card.max_model_len or 0)
+
+    async def tokenize_chat(self, conversation: Conversation) -> list[int]:
+        prompt = await asyncio.to_thread(self._text.render, conversation)
+        return await self.tokenize(prompt, conversation.add_special_tokens)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        self._check_tokens(tokens)
+        return await asyncio.to_thread(self._text.decode, tokens)
+
+    def _check_tokens(self, tokens: list[int]) -> None:
+        if (highest := max(tokens, default=0)) >= self._vocabulary_size:
+            raise ApiError(f"Token id {highest} is out of the vocabulary, which has {self._vocabulary_size} tokens.")
+
+
+class GeneratingEngine(_ModelEngine):
+    def __init__(
+        self, card: ModelCard, text: Text, vocabulary: Vocabulary, defaults: dict[str, Any], batcher: Batcher
+    ) -> None:
+        super().__init__(card, text, vocabulary.size)
+        self._vocabulary, self._defaults, self._batcher = vocabulary, defaults, batcher
+        self._arrived = asyncio.Event()
+
+    async def run(self) -> None:
+        loop, batcher = asyncio.get_running_loop(), self._batcher
+        while await self._arrived.wait():
+            self._arrived.clear()
+            while batcher.busy:
+                # First tokens go out between the halves, without waiting for the whole step.
+                for half in batcher.read_prompts, batcher.decode:
+                    for sequence, step in await loop.run_in_executor(self._worker, half):
+                        sequence.emit(step)
+
+    def load(self) -> EngineLoad:
+        return self._batcher.load()
+
+    async def generate(self, generation: Generation, emit: Emit) -> Cancel:
+        asked = generation.sampling
+        self._check_tokens([*generation.prompt, *asked.logit_bias, *asked.allowed_token_ids, *asked.stop_token_ids])
+        if (self.load().waiting or 0) >= MAX_WAITING:
+            raise ApiError("The engine's queue is full.", 503)
+        sequence = await asyncio.to_thread(Sequence, generation, emit, self._vocabulary, self._defaults)
+        self._batcher.arrivals.append(sequence)
+        self._arrived.set()
+        return sequence.cancel
+
+
+class EmbeddingEngine(_ModelEngine):
+    def __init__(self, card: ModelCard, text: Text, embedder: Embedder) -> None:
+        super().__init__(card, text, embedder.vocabulary)
+        self._embedder = embedder
+        self._requests = self._prompt_tokens = 0
+
+    def load(self) -> EngineLoad:
+        running = min(self._requests, 1)
+        return EngineLoad(running=running, waiting=self._requests - running, prompt_tokens=self._prompt_tokens)
+
+    async def generate(self, generation: Generation, emit: Emit) -> Cancel:
+        raise ApiError("This model only makes embeddings.")
+
+    async def embed(self, inputs: list[list[int]], dimensions: int | None) -> list[list[float]]:
+        if dimensions not in (None, self._embedder.dimensions):
+            raise ApiError(f"This model's embeddings have {self._embedder.dimensions} dimensions.", param="dimensions")
+        self._check_tokens([max(tokens) for tokens in inputs])
+        vectors: dict[int, list[float]] = {}
+        self._requests += 1
+        try:
+            for indices in self._embedder.batches(inputs):  # between batches, other requests get their turn
+                batch = [inputs[index] for index in indices]
+                embedded = await asyncio.get_running_loop().run_in_executor(self._worker, self._embedder.embed, batch)
+                vectors.update(zip(indices, embedded, strict=True))
+                self._prompt_tokens += sum(map(len, batch))
+        finally:
+            self._requests -= 1
+        return [vectors[index] for index in range(len(inputs))]

@@ -1,0 +1,59 @@
+"""Structured output: llguidance says which tokens may come next. It also knows each token's exact bytes."""
+
+import json
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+from tokenizers import Tokenizer
+
+from engines.onnx.decoder import Logits
+from engines.serving.base import Constraint
+from engines.serving.errors import ApiError
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: list[int]) -> None:
+        self.tokenizer, self.size, self.end_tokens = tokenizer, size, end_tokens
+
+    @cached_property
+    def trie(self) -> LLTokenizer:
+        """Made on first use, since it takes up to a second."""
+        size = max(self.size, self.tokenizer.get_vocab_size())
+        return LLTokenizer(self.tokenizer.to_str(), n_vocab=size, eos_token=self.end_tokens or None)
+
+    def piece(self, token: int) -> bytes:
+        return self.trie.decode_bytes([token])
+
+
+class Grammar:
+    def __init__(self, vocabulary: Vocabulary, constraint: Constraint) -> None:
+        try:
+            self._matcher = LLMatcher(vocabulary.trie, _source(constraint), log_level=0)
+        except Exception as error:  # each of llguidance's parsers has its own exceptions
+            raise ApiError(f"The structured output cannot be compiled: {error}", param="response_format") from None
+        self._check()
+
+    def mask(self, logits: Logits) -> None:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._check()
+        logits[allowed[: len(logits)] == 0] = -np.inf
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error()[:500]
+            raise ApiError(f"The structured output cannot be followed: {cause}", param="response_format")
+
+
+def _source(constraint: Constraint) -> str:
+    kind, value = constraint
+    if kind == "json":
+        # With free white space a small model can pad for ever, and never finish the object.
+        return LLMatcher.grammar_from_json_schema(
+            value, defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        )
+    return grammar_from(kind, json.dumps(value) if kind == "choice" else value)

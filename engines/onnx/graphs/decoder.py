@@ -1,0 +1,122 @@
+"""The graph of a Llama-family model.
+
+Its inputs and outputs are those of an onnxruntime-genai export, so one runner serves both. It adds
+`logit_positions`, which spares the vocabulary-sized product for positions that nobody reads.
+"""
+
+from typing import Any
+
+from onnx import TensorProto, helper
+
+from engines.errors import EngineError
+from engines.onnx.graphs import rope
+from engines.onnx.graphs.graph import MICROSOFT, Graph
+from engines.onnx.layout import CHUNK, Layout
+
+
+def describe(config: Any) -> Layout:
+    context, scaling = config.max_position_embeddings, config.rope_parameters
+    if scaling["rope_type"] == "yarn":
+        context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
+    return Layout(
+        layers=config.num_hidden_layers,
+        kv_heads=config.num_key_value_heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        vocabulary=config.vocab_size,
+        context=context,
+        positions=context + CHUNK,
+    )
+
+
+class DecoderBuilder:
+    def __init__(self, graph: Graph, config: Any, half_attention: bool) -> None:
+        if config.hidden_act != "silu":
+            raise EngineError(f"the ONNX engine does not support the activation {config.hidden_act}")
+        self.graph, self.config, self.layout = graph, config, describe(config)
+        self.kv_type = TensorProto.FLOAT16 if half_attention else TensorProto.FLOAT
+
+    def build(self) -> None:
+        g, config = self.graph, self.config
+        tokens = g.input("input_ids", TensorProto.INT64, ["batch", "new"])
+        positions = self._positions(g.input("attention_mask", TensorProto.INT64, ["batch", "total"]))
+        wanted = g.input("logit_positions", TensorProto.INT64, ["wanted"])
+
+        stream = g.lookup("model.embed_tokens", tokens)
+        x = self._norm(stream, "model.layers.0.input_layernorm")
+        for index in range(config.num_hidden_layers):
+            layer, last = f"model.layers.{index}", index == config.num_hidden_layers - 1
+            x, stream = self._add_norm(
+                self._attention(x, index, positions), stream, f"{layer}.post_attention_layernorm"
+            )
+            if last:
+                x, stream = (g.op("Gather", each, wanted, axis=1) for each in (x, stream))
+            following = "model.norm" if last else f"model.layers.{index + 1}.input_layernorm"
+            x, stream = self._add_norm(self._mlp(x, f"{layer}.mlp"), stream, following)
+        tied = config.tie_word_embeddings and "lm_head.weight" not in g.weights
+        logits = g.linear(x, "model.embed_tokens" if tied else "lm_head")
+        g.node("Identity", [logits], [g.output("logits", TensorProto.FLOAT, ["batch", "wanted", config.vocab_size])])
+
+    def _positions(self, mask: str) -> list[str]:
+        """What attention needs to place tokens: each row's last position, the mask's width, cosines and sines."""
+        g, layout = self.graph, self.layout
+        last = g.op("Sub", g.op("ReduceSum", mask, g.ints([1]), keepdims=0), g.ints(1))
+        width = g.op("Gather", g.op("Shape", mask), g.ints(1))
+        tables = rope.tables(self.config.rope_parameters, layout.head_size, layout.positions)
+        return [
+            *(g.op("Cast", each, to=TensorProto.INT32) for each in (last, width)),
+            *(g.constant(table.astype(helper.tensor_dtype_to_np_dtype(self.kv_type))) for table in tables),
+        ]
+
+    def _attention(self, x: str, index: int, positions: list[str]) -> str:
+        g, layout, name = self.graph, self.layout, f"model.layers.{index}.self_attn"
+        if f"{name}.q_norm.weight" in g.weights:
+            query = self._head_norm(g.linear(x, f"{name}.q_proj"), f"{name}.q_norm", self.config.num_attention_heads)
+            key = self._head_norm(g.linear(x, f"{name}.k_proj"), f"{name}.k_norm", layout.kv_heads)
+            packed = g.op("Concat", query, key, g.linear(x, f"{name}.v_proj"), axis=-1)
+        else:
+            packed = g.linear(x, f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
+        shape: list[int | str] = ["batch", layout.kv_heads, "capacity", layout.head_size]
+        pasts = [g.input(past % index, self.kv_type, shape) for past in layout.pasts]
+        presents = [g.output(present % index, self.kv_type, shape) for present in layout.presents]
+        attended, *_ = g.node(
+            "GroupQueryAttention",
+            [g.op("Cast", packed, to=self.kv_type), "", "", *pasts, *positions],
+            [None, *presents],
+            domain=MICROSOFT,
+            num_heads=self.config.num_attention_heads,
+            kv_num_heads=layout.kv_heads,
+            scale=layout.head_size**-0.5,
+            local_window_size=self._window(index),
+            do_rotary=1,
+        )
+        return g.linear(g.op("Cast", attended, to=TensorProto.FLOAT), f"{name}.o_proj")
+
+    def _window(self, index: int) -> int:
+        kind = self.config.model_type
+        slides = kind == "mistral" or (kind != "llama" and self.config.layer_types[index] == "sliding_attention")
+        return (slides and self.config.sliding_window) or -1
+
+    def _mlp(self, x: str, name: str) -> str:
+        g = self.graph
+        gate, up = g.node("Split", [g.linear(x, f"{name}.gate_proj", f"{name}.up_proj")], 2, axis=-1, num_outputs=2)
+        return g.linear(g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up), f"{name}.down_proj")
+
+    def _norm(self, x: str, name: str) -> str:
+        scale = self.graph.weight(f"{name}.weight")
+        return self.graph.op("SimplifiedLayerNormalization", x, scale, axis=-1, epsilon=self.config.rms_norm_eps)
+
+    def _head_norm(self, x: str, name: str, heads: int) -> str:
+        g, size = self.graph, self.layout.head_size
+        normalised = self._norm(g.op("Reshape", x, g.ints([0, -1, size])), name)
+        return g.op("Reshape", normalised, g.ints([0, -1, heads * size]))
+
+    def _add_norm(self, x: str, stream: str, name: str) -> tuple[str, str]:
+        """The normalised sum, and the sum itself."""
+        normalised, _, _, total = self.graph.node(
+            "SkipSimplifiedLayerNormalization",
+            [x, stream, self.graph.weight(f"{name}.weight")],
+            [None, "", "", None],
+            domain=MICROSOFT,
+            epsilon=self.config.rms_norm_eps,
+        )
+        return normalised, total

@@ -1,0 +1,122 @@
+"""A graph under construction. Weights go to disk one by one, so that memory holds no more than a layer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+from safetensors import safe_open
+
+from engines.errors import EngineError
+from engines.onnx.checkpoint import weight_files
+from engines.onnx.graphs.quantize import block_size, quantize
+from engines.onnx.settings import Precision
+
+Array = NDArray[Any]
+MICROSOFT = "com.microsoft"
+_PAGE = 4096  # aligned weights can be mapped into memory
+
+
+class Weights:
+    """A checkpoint's tensors by name."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths: dict[str, Path] = {}
+        for file in weight_files(folder):
+            with safe_open(folder / file, "numpy") as tensors:
+                self._paths |= dict.fromkeys(tensors.keys(), folder / file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    def stored(self, name: str) -> Array:
+        if name not in self:
+            raise EngineError(f"the checkpoint has no tensor {name}")
+        with safe_open(self._paths[name], "numpy") as tensors:
+            return np.asarray(tensors.get_tensor(name))
+
+    def __getitem__(self, name: str) -> Array:
+        return self.stored(name).astype(np.float32, copy=False)
+
+
+class Graph:
+    """Methods add nodes and return the names of their results. Activations are fp32 at every precision."""
+
+    def __init__(self, weights: Weights, precision: Precision, data: BinaryIO) -> None:
+        self.weights = weights
+        self._precision = precision
+        self._data = data
+        self._graph = onnx.GraphProto(name="model")
+
+    def input(self, name: str, kind: int, shape: Sequence[int | str]) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+        return name
+
+    def output(self, name: str, kind: int, shape: Sequence[int | str]) -> str:
+        self._graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+        return name
+
+    def node(self, op: str, inputs: Sequence[str], outputs: int | Sequence[str | None], **attributes: Any) -> list[str]:
+        """`outputs` is a count, or names in which None is made up and "" is left out."""
+        name = f"{op}_{len(self._graph.node)}"
+        wanted = [None] * outputs if isinstance(outputs, int) else outputs
+        names = [f"{name}_{index}" if given is None else given for index, given in enumerate(wanted)]
+        self._graph.node.append(helper.make_node(op, inputs, names, name, **attributes))
+        return names
+
+    def op(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.node(op, inputs, 1, **attributes)[0]
+
+    def ints(self, values: int | Sequence[int]) -> str:
+        return self.constant(np.array(values, np.int64))
+
+    def constant(self, array: Array) -> str:
+        name = f"constant_{len(self._graph.initializer)}"
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = self._graph.initializer.add(name=name, dims=array.shape, data_type=kind)
+        if array.nbytes < 1024:  # shape inference reads only what is in the graph itself
+            tensor.raw_data = array.tobytes()
+            return name
+        offset = self._data.seek(-self._data.tell() % _PAGE, 1)
+        self._data.write(np.ascontiguousarray(array).view(np.uint8).data)
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in ("location", Path(self._data.name).name), ("offset", offset), ("length", array.nbytes):
+            tensor.external_data.add(key=key, value=str(value))
+        return name
+
+    def weight(self, name: str) -> str:
+        return self.constant(self.weights[name])
+
+    def lookup(self, table: str, indices: str) -> str:
+        rows = self.op("Gather", self.constant(self.weights.stored(f"{table}.weight")), indices)
+        return self.op("Cast", rows, to=TensorProto.FLOAT)
+
+    def linear(self, x: str, *layers: str) -> str:
+        """The results of `layers` side by side, from one product."""
+        y = self._product(x, np.concatenate([self.weights[f"{layer}.weight"] for layer in layers]))
+        if f"{layers[0]}.bias" not in self.weights:
+            return y
+        return self.op("Add", y, self.constant(np.concatenate([self.weights[f"{layer}.bias"] for layer in layers])))
+
+    def _product(self, x: str, matrix: Array) -> str:
+        outputs, inputs = matrix.shape
+        if self._precision == Precision.FP32:
+            return self.op("MatMul", x, self.constant(matrix.T))
+        if self._precision == Precision.FP16:
+            half = self.op("Cast", x, to=TensorProto.FLOAT16)
+            y = self.op("MatMul", half, self.constant(matrix.astype(np.float16).T))
+            return self.op("Cast", y, to=TensorProto.FLOAT)
+        bits = 8 if self._precision == Precision.INT8 else 4
+        block = block_size(inputs, bits)
+        levels, scales = map(self.constant, quantize(matrix, bits, block))
+        sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+        # Accuracy level 4 lets a CPU multiply in int8, with a scale for each block of activations.
+        return self.op("MatMulNBits", x, levels, scales, domain=MICROSOFT, accuracy_level=4, **sizes)
+
+    def serialized(self) -> bytes:
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
+        return bytes(helper.make_model(self._graph, opset_imports=opsets, ir_version=10).SerializeToString())

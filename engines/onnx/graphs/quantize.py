@@ -1,0 +1,23 @@
+"""Round-to-nearest block quantization, in the layout of ONNX Runtime's MatMulNBits."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def block_size(inputs: int, bits: int) -> int:
+    """Larger blocks are faster, but four bits are too coarse for them."""
+    return next((size for size in (128, 64) if bits == 8 and inputs % size == 0), 32)
+
+
+def quantize(matrix: NDArray[np.float32], bits: int, block: int) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """Levels as [outputs, blocks, bytes] and scales as [outputs, blocks]. The middle level is zero."""
+    middle = 1 << (bits - 1)
+    blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % block))).reshape(len(matrix), -1, block)
+    # There is one more level below zero than above it, so the largest weight goes there, whatever its sign.
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / -middle
+    blocks /= np.where(scales == 0, 1, scales)
+    blocks += middle
+    levels = np.rint(blocks, out=blocks).clip(0, 2 * middle - 1, out=blocks).astype(np.uint8)
+    if bits == 4:
+        levels = levels[..., 0::2] | levels[..., 1::2] << 4
+    return levels, scales[..., 0]

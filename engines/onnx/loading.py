@@ -1,0 +1,123 @@
+"""From settings to an engine that is ready to answer."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from engines.errors import EngineError
+from engines.onnx import providers
+from engines.onnx.batcher import Batcher
+from engines.onnx.checkpoint import EXPORT_CONFIG, fetch, is_export, read_json, weight_files
+from engines.onnx.decoder import Decoder
+from engines.onnx.embedder import Embedder, read_pooling
+from engines.onnx.engine import EmbeddingEngine, GeneratingEngine
+from engines.onnx.grammar import Vocabulary
+from engines.onnx.graphs.cache import cache_folder, cached_graph
+from engines.onnx.graphs.decoder import DecoderBuilder, describe
+from engines.onnx.graphs.encoder import EncoderBuilder, first_position
+from engines.onnx.layout import read_export
+from engines.onnx.providers import Provider, runtime_errors
+from engines.onnx.sampling import NEUTRAL
+from engines.onnx.settings import Precision, Settings
+from engines.onnx.text import Text
+from engines.protocol import FEATURES, ModelCard
+from engines.serving.base import Engine
+
+log = logging.getLogger(__name__)
+
+
+def load(settings: Settings) -> Engine:
+    """Raises EngineError."""
+    *preferred, last = providers.candidates(settings.provider, settings.provider_options, settings.threads)
+    folder = fetch(settings.model)
+    text = Text(folder)
+    load_on = _load_embedding if (folder / "modules.json").exists() else _load_generating
+    for provider in preferred:
+        try:
+            return load_on(settings, folder, text, provider)
+        except EngineError as error:
+            log.warning("Not using %s: %s", provider.name, error)
+    return load_on(settings, folder, text, last)
+
+
+def load_decoder(settings: Settings, folder: Path, provider: Provider) -> Decoder:
+    if is_export(folder):
+        if settings.precision:
+            raise EngineError("an export's precision is fixed, so --precision does not apply")
+        layout, graph = read_export(folder), folder / weight_files(folder)[0]
+    else:
+        config, half = _read_config(folder), provider.on_gpu  # GPUs have no fp32 kernel for this attention
+        layout = describe(config)
+        graph = cached_graph(
+            folder, _precision(settings), "kv16" if half else "kv32", lambda g: DecoderBuilder(g, config, half).build()
+        )
+    session = _open(settings, folder, graph, provider)
+    with runtime_errors("cannot set up the KV cache"):
+        decoder = Decoder(session, layout, provider, settings)
+    decoder.warm_up()
+    return decoder
+
+
+def _load_generating(settings: Settings, folder: Path, text: Text, provider: Provider) -> Engine:
+    decoder = load_decoder(settings, folder, provider)
+    log.info("Room for %d streams of %d tokens", decoder.kv.rows, decoder.context)
+    advice = _generation_settings(folder)
+    named = advice.get("eos_token_id")
+    end_tokens = [text.end_token, *(named if isinstance(named, list) else [named])]
+    size = decoder.layout.vocabulary
+    vocabulary = Vocabulary(text.tokenizer, size, [t for t in dict.fromkeys(end_tokens) if t is not None and t < size])
+    defaults = {name: advice[name] for name in NEUTRAL if advice.get(name) is not None}
+    features = {"completions", "tokenize", *(["chat"] if text.can_chat else [])}
+    card = _card(settings, folder, provider, decoder.context, features)
+    return GeneratingEngine(card, text, vocabulary, defaults, Batcher(decoder))
+
+
+def _load_embedding(settings: Settings, folder: Path, text: Text, provider: Provider) -> Engine:
+    config, pooling = _read_config(folder), read_pooling(folder)
+    longest = config.max_position_embeddings - first_position(config)
+    context = settings.max_model_len or min(longest, pooling.max_tokens or longest)
+    if context > longest:
+        raise EngineError(f"--max-model-len is {context}, but this model can take at most {longest} tokens")
+    graph = cached_graph(folder, _precision(settings), "encoder", lambda g: EncoderBuilder(g, config).build())
+    session = _open(settings, folder, graph, provider)
+    embedder = Embedder(session, pooling, config.vocab_size, context, provider.fixes_shapes(settings.fixed_shapes))
+    embedder.warm_up()
+    return EmbeddingEngine(_card(settings, folder, provider, context, {"embeddings", "tokenize"}), text, embedder)
+
+
+def _open(settings: Settings, folder: Path, graph: Path, provider: Provider) -> Any:
+    log.info("Loading %s on %s", settings.model, provider.name)
+    # MIGraphX does not tell compiled programs apart by their weights, so each model needs its own folder.
+    return provider.open(graph, cache_folder(folder, f"{_precision(settings)}-{provider.name}"))
+
+
+def _precision(settings: Settings) -> Precision:
+    return settings.precision or Precision.FP32
+
+
+def _read_config(folder: Path) -> Any:
+    with runtime_errors(f"cannot read {folder / 'config.json'}"):
+        return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+
+
+def _generation_settings(folder: Path) -> dict[str, Any]:
+    """The end tokens and the sampling that the model's makers chose."""
+    source = folder / (EXPORT_CONFIG if is_export(folder) else "config.json")
+    config = read_json(source)
+    advice = folder / "generation_config.json"
+    ends = {"eos_token_id": (config["model"] if is_export(folder) else config).get("eos_token_id")}
+    return ends | (read_json(advice) if advice.exists() else {})
+
+
+def _card(settings: Settings, folder: Path, provider: Provider, context: int, features: set[str]) -> ModelCard:
+    return ModelCard(
+        id=settings.served_model_name or settings.model,
+        owned_by="onnx",
+        root=settings.model,
+        max_model_len=context,
+        unsupported=tuple(sorted(FEATURES - features)),
+        precision="exported" if is_export(folder) else _precision(settings).value,
+        provider=provider.name,
+    )

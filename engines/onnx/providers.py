@@ -1,0 +1,142 @@
+"""Execution providers, and sessions that are known to run on them.
+
+ONNX Runtime moves work to the CPU without a word, both when a provider does not load and when it
+declines nodes. `Provider.open` makes either an error.
+"""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+import psutil
+
+from engines.errors import EngineError
+
+_SUFFIX = "ExecutionProvider"
+CPU, CUDA, MIGRAPHX, TENSORRT = (name + _SUFFIX for name in ("CPU", "CUDA", "MIGraphX", "Tensorrt"))
+_COMPILING = (MIGRAPHX, TENSORRT, "VitisAI" + _SUFFIX)
+_GPU_VENDORS = {CUDA: 0x10DE, TENSORRT: 0x10DE, MIGRAPHX: 0x1002}
+_MIGRAPHX_PLUGIN = "onnxruntime_ep_migraphx"
+_PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "MatMulNBits"})
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    options: dict[str, str] = field(default_factory=dict)
+    threads: int | None = None
+    plugin_devices: tuple[Any, ...] = ()
+
+    def fixes_shapes(self, asked: bool | None) -> bool:
+        """By default, where every new input shape costs a compilation."""
+        return self.name in _COMPILING if asked is None else asked
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.name in _GPU_VENDORS
+
+    @property
+    def device(self) -> tuple[str, int, int]:
+        """Where the KV cache lives: type, index and vendor."""
+        if self.on_gpu:
+            return "gpu", int(self.options.get("device_id", 0)), _GPU_VENDORS[self.name]
+        return "cpu", 0, 0
+
+    def open(self, model: Path | bytes, compile_cache: Path | None = None) -> ort.InferenceSession:
+        settings = ort.SessionOptions()
+        settings.log_severity_level = 4  # failures also come back as exceptions
+        settings.intra_op_num_threads = self.threads or _cores()
+        # Threads spin between the operators of a run, and sleep between runs.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options = self._defaults(compile_cache) | self.options
+        with runtime_errors(f"{self.name} did not load the model"):
+            if self.plugin_devices:
+                settings.add_provider_for_devices([self.plugin_devices[self.device[1]]], options)
+                providers = None
+            else:
+                providers = [(self.name, options), *([CUDA] if self.name == TENSORRT else [])]
+            session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=0)
+        self._check(session)
+        return session
+
+    def _defaults(self, compile_cache: Path | None) -> dict[str, str]:
+        if self.name == CUDA:
+            return {"use_tf32": "0"}  # fp32 should mean fp32
+        if not (self.name in _COMPILING and compile_cache):
+            return {}
+        compile_cache.mkdir(parents=True, exist_ok=True)
+        if self.name == TENSORRT:
+            return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(compile_cache)}
+        built_in = self.name == MIGRAPHX and not self.plugin_devices
+        return {"migraphx_model_cache_dir" if built_in else "cache_dir": str(compile_cache)}
+
+    def _check(self, session: ort.InferenceSession) -> None:
+        if self.name == CPU:
+            return
+        if self.name not in session.get_providers():
+            raise EngineError(f"{self.name} is installed but did not load; check its drivers and libraries")
+        nodes = [
+            (part.ep_name, node.op_type)
+            for part in session.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+        ]
+        taken = sum(owner == self.name for owner, _ in nodes)
+        # An NPU leaves attention to the CPU by design. On a GPU that would copy the whole KV cache every step.
+        heavy = _PRODUCTS | {"GroupQueryAttention"} if self.on_gpu else frozenset()
+        declined = sorted({op for owner, op in nodes if owner == CPU and op in heavy})
+        if declined or not taken:
+            raise EngineError(f"{self.name} left {', '.join(declined) or 'the whole model'} to the CPU")
+
+
+def candidates(wanted: str, options: dict[str, str], threads: int | None) -> list[Provider]:
+    """The installed providers to try, best first."""
+    plugin_devices = _migraphx_plugin_devices() if _short(wanted) in ("auto", "migraphx") else ()
+    installed = [*([MIGRAPHX] if plugin_devices else []), *ort.get_available_providers()]
+    if wanted == "auto":
+        names = [name for name in (MIGRAPHX, CUDA, CPU) if name in installed]
+    elif not (names := [name for name in installed if _short(name) == _short(wanted)][:1]):
+        raise EngineError(f"the provider {wanted} is not available. There are: {', '.join(map(_short, installed))}.")
+    if CUDA in names or TENSORRT in names:
+        ort.preload_dlls()  # finds CUDA and cuDNN when pip installed them
+    return [Provider(name, options, threads, plugin_devices if name == MIGRAPHX else ()) for name in names]
+
+
+@contextmanager
+def runtime_errors(what: str) -> Iterator[None]:
+    """ONNX Runtime's exceptions have no base class of their own."""
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:
+        raise EngineError(f"{what}: {' '.join(str(error).split())}") from None
+
+
+def _short(name: str) -> str:
+    return name.removesuffix(_SUFFIX).lower()
+
+
+def _cores() -> int:
+    """Left to itself, ONNX Runtime starts a thread for cores that this process may not use."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    limit = Path("/sys/fs/cgroup/cpu.max")  # a container's share
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+
+
+def _migraphx_plugin_devices() -> tuple[Any, ...]:
+    if not importlib.util.find_spec(_MIGRAPHX_PLUGIN):
+        return ()
+    with runtime_errors(f"{_MIGRAPHX_PLUGIN} did not load (--provider cpu leaves it out)"):
+        plugin = importlib.import_module(_MIGRAPHX_PLUGIN)
+        ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    return tuple(device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name())

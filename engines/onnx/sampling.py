@@ -1,0 +1,93 @@
+"""From logits to the next token, in vLLM's order: masks and bias, penalties, temperature, min-p, top-k, top-p."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engines.onnx.decoder import Logits
+from engines.serving.base import Generation
+from engines.serving.errors import ApiError
+
+NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_GREEDY_BELOW = 1e-5
+_BLOCK = 256
+
+
+class Sampler:
+    """One for each answer, with its own random stream, so that a seed gives the same answer in any company."""
+
+    def __init__(self, generation: Generation, defaults: dict[str, Any]) -> None:
+        self._asked = asked = generation.sampling
+        given = {name: value for name in NEUTRAL if (value := getattr(asked, name)) is not None}
+        self._settings = NEUTRAL | defaults | given
+        self._prompt = np.unique(generation.prompt)
+        self._generated: Counter[int] = Counter()
+        self._random = np.random.default_rng(None if asked.seed is None else [asked.seed % 2**64, generation.sample])
+
+    def sample(self, logits: Logits) -> int:
+        """Overwrites `logits`."""
+        self._adjust(logits)
+        token = int(logits.argmax())  # a NaN wins
+        if logits[token] == -np.inf:
+            raise ApiError("The request's constraints leave no token to choose from.")
+        if not np.isfinite(logits[token]):
+            raise ApiError("The model's output is not a number. Try a higher precision.", 500)
+        if (temperature := self._settings["temperature"]) >= _GREEDY_BELOW:
+            logits -= logits[token]
+            logits /= temperature
+            token = self._draw(np.exp(logits, out=logits))
+        self._generated[token] += 1
+        return token
+
+    def _adjust(self, logits: Logits) -> None:
+        asked, repetition = self._asked, self._settings["repetition_penalty"]
+        if asked.allowed_token_ids:
+            allowed = logits[asked.allowed_token_ids]
+            logits[:] = -np.inf
+            logits[asked.allowed_token_ids] = allowed
+        if asked.logit_bias:
+            logits[list(asked.logit_bias)] += list(asked.logit_bias.values())
+        if repetition != 1:
+            seen = np.concatenate([self._prompt, np.fromiter(self._generated, np.int64)])
+            logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
+        if self._generated and (asked.frequency_penalty or asked.presence_penalty):
+            counts = np.fromiter(self._generated.values(), np.float32)
+            logits[list(self._generated)] -= asked.frequency_penalty * counts + asked.presence_penalty
+
+    def _draw(self, weights: Logits) -> int:
+        """The likeliest token has weight 1."""
+        top_k, top_p, min_p = (self._settings[name] for name in ("top_k", "top_p", "min_p"))
+        if min_p:
+            weights[weights < min_p] = 0
+        if 0 < top_k < len(weights):
+            tokens = likeliest(weights, int(top_k))
+            total = weights[tokens].sum()
+        elif top_p < 1:
+            # All the tokens below this weight together are less than what top-p cuts, so they need no sorting.
+            total = weights.sum()
+            tokens = np.flatnonzero(weights >= min(1, total * (1 - top_p) / len(weights)))
+            tokens = tokens[np.argsort(-weights[tokens])]
+        else:
+            # A running sum over a whole vocabulary is slow: pick a block first.
+            first = _BLOCK * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+            return first + self._pick(weights[first : first + _BLOCK])
+        if top_p < 1:
+            tokens = tokens[: np.searchsorted(weights[tokens].cumsum(), top_p * total) + 1]
+        return int(tokens[self._pick(weights[tokens])])
+
+    def _pick(self, weights: Logits) -> int:
+        running = weights.cumsum(dtype=np.float64)
+        return int(np.searchsorted(running, self._random.random() * running[-1], side="right"))
+
+
+def likeliest(scores: Logits, count: int) -> NDArray[np.intp]:
+    """The tokens with the highest scores, in order."""
+    tokens = np.argpartition(-scores, min(count, len(scores)) - 1)[:count]
+    return tokens[np.argsort(-scores[tokens], kind="stable")]
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

@@ -1,0 +1,27 @@
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Precision(StrEnum):
+    """Of the weights in matrix products."""
+
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None means that the engine decides. `cli.py` describes each field."""
+
+    model: str
+    served_model_name: str | None = None
+    precision: Precision | None = None
+    provider: str = "auto"
+    provider_options: dict[str, str] = field(default_factory=dict)
+    fixed_shapes: bool | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 16
+    kv_cache_gib: float | None = None
+    threads: int | None = None
