@@ -19,21 +19,23 @@ class KvCache:
     def used(self) -> int:
         return self.private + len(self._users) * BLOCK_TOKENS
 
+    def cached(self, blocks: Sequence[int]) -> int:
+        missing = (index for index, key in enumerate(blocks) if key not in self._unused and key not in self._users)
+        return next(missing, len(blocks)) * BLOCK_TOKENS
+
     def acquire(self, blocks: Sequence[int], tokens: int) -> int | None:
         """Make room for a sequence. Returns how many of its tokens were cached, or None if it does not fit."""
         users, unused = self._users, self._unused
         shared = next((index for index, key in enumerate(blocks) if key not in users), len(blocks))
         if self.used + tokens - shared * BLOCK_TOKENS > self.capacity:
             return None
-        cached = shared
-        while cached < len(blocks) and blocks[cached] in unused:
-            cached += 1
+        cached = self.cached(blocks)
         for key in blocks:
             users[key] = users.get(key, 0) + 1
             unused.pop(key, None)
         self.private += tokens - len(blocks) * BLOCK_TOKENS
         self.evict()
-        return cached * BLOCK_TOKENS
+        return cached
 
     def release(self, blocks: Sequence[int], tokens: int, computed: int) -> None:
         self.private -= tokens - len(blocks) * BLOCK_TOKENS

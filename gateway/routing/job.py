@@ -1,7 +1,11 @@
 """A request and a backend, as routing sees them."""
 
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gateway.routing.lane import Lane, Snapshot
 
 
 class Refusal(enum.Enum):
@@ -43,6 +47,19 @@ class Job:
 
     replica: Replica | None = None  # set by the scheduler from `start` until `finish`
     chunks = 0  # output chunks from this replica so far, counted by the owner
+
+    # Routing's own.
+    _keys: Sequence[int]
+    _size: int  # of the prompt, in bytes
+    _tokens: float  # estimates, of the prompt
+    _output: float  # and of the answer
+    _arrived_at: float
+    _lane: "Lane | None" = None
+    _started_at: float
+    _ticket_s: float  # the lane's `work_s` with this job's prefill
+    _due_at: float  # when that prefill should be over
+    _first_at: float
+    _timed: "tuple[Snapshot, Snapshot] | None" = None  # the start of a span to learn from, and the lane once sent
 
     def start(self, replica: Replica, now: float) -> None:
         """Called from any scheduler method. Must not call the scheduler."""

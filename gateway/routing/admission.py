@@ -1,0 +1,119 @@
+"""Whether a lane has room for a job now, may have soon, or will not in time."""
+
+import enum
+import math
+from itertools import islice
+
+from gateway.routing.job import Job
+from gateway.routing.lane import FIRST_TOKEN_STEPS, Lane
+from gateway.routing.policies import Offer
+from loadtests.measures import Slo
+
+AIM = 0.92  # of a latency limit, to leave room for error
+CALM = 0.5  # of the TPOT limit
+HOLD = 0.25
+HOLD_S = 1.0  # the prefill that may wait inside an engine, where priorities no longer reach it
+MAX_MEASURED = 128  # streams of a lane
+
+
+class Verdict(enum.Enum):
+    WAIT = enum.auto()
+    LATE = enum.auto()
+
+
+class Admission:
+    def __init__(self, slo: Slo | None, patient: bool) -> None:
+        self.ttft_s = slo.ttft_ms / 1000 if slo and slo.ttft_ms else math.inf
+        self.tpot_s = slo.tpot_ms / 1000 if slo and slo.tpot_ms else math.inf
+        self.guarding = min(self.ttft_s, self.tpot_s) < math.inf
+        self.hold_s = min(HOLD_S, self.ttft_s * HOLD)
+        self._patient = patient  # wait for the best lane, rather than take the next
+
+    def judge(self, job: Job, offers: list[Offer], now: float) -> Offer | Verdict:
+        """The first offer that the job can take without anyone missing the SLO."""
+        if not self.guarding or job.admitted:
+            return self._first_with_room(job, offers, now)
+        left_s = job._arrived_at + AIM * self.ttft_s - now
+        hopeful = False
+        for offer in offers:
+            _, _, lane, prefill_s, _ = offer
+            if not lane.trusted:
+                if lane.replica.in_flight < lane.ceiling:
+                    return offer
+                hopeful = hopeful or left_s > 0
+                continue
+            step_s = lane.step_s + lane.sequence_s * lane.batch + lane.context_s * (lane.context + job._tokens)
+            backlog_s = lane.free_at - now if lane.free_at > now else 0.0
+            if lane.request_s + backlog_s + prefill_s + FIRST_TOKEN_STEPS * step_s > left_s:
+                continue
+            hopeful = True
+            if self._full(lane, job) or self._harms(lane, job, prefill_s, step_s, now):
+                continue
+            if backlog_s <= self.hold_s:
+                return offer
+            if self._patient:
+                return Verdict.WAIT
+        if hopeful:
+            return Verdict.WAIT
+        return next((offer for offer in offers if self._calm(offer[2], job, now)), Verdict.LATE)
+
+    def guard(self, lane: Lane, job: Job, now: float) -> None:
+        """The job has just started on the lane: keep later ones from making it late."""
+        spare_s = job._arrived_at + self.ttft_s - job._due_at - lane.request_s
+        if spare_s > 0:  # otherwise it is past saving
+            spare_s -= (1 - AIM) * self.ttft_s if self.ttft_s < math.inf else 0.0
+            if job._output >= 2:
+                spare_s = min(spare_s, (job._output - 1) * (AIM * self._tpot_limit(lane) - lane.step_time()))
+            lane.own_work_limit_s = min(lane.own_work_limit_s, job._ticket_s + spare_s)
+
+    def measure(self, lane: Lane, now: float) -> None:
+        """Find how much more prefill the lane's streams can bear."""
+        least_s = math.inf
+        if self.tpot_s < math.inf:
+            step_s, limit_s, backlog_s = lane.step_time(), self._tpot_limit(lane), lane.backlog_s(now)
+            for job in islice(reversed(lane.streams), MAX_MEASURED):
+                made = job.chunks * lane.chunk_tokens
+                steps = max(job._output - 1, made)
+                spare_s = steps * limit_s - (now - job._first_at) - backlog_s - (steps - made) * step_s
+                if spare_s > 0:
+                    least_s = min(least_s, spare_s - (1 - AIM) * steps * limit_s)
+        lane.own_work_limit_s = lane.work_s + least_s
+        lane.measured = True
+        for job in islice(reversed(lane.prefilling), MAX_MEASURED):
+            self.guard(lane, job, now)
+
+    def _first_with_room(self, job: Job, offers: list[Offer], now: float) -> Offer | Verdict:
+        for offer in offers:
+            lane = offer[2]
+            if job.admitted:
+                if lane.replica.limit is None or lane.replica.in_flight < lane.replica.limit:
+                    return offer
+            elif not self._full(lane, job):
+                if not lane.queues or lane.free_at - now <= self.hold_s:
+                    return offer
+                if self._patient:
+                    break
+        return Verdict.WAIT
+
+    def _full(self, lane: Lane, job: Job) -> bool:
+        jobs = lane.replica.in_flight
+        return jobs >= lane.ceiling or (jobs > 0 and lane.context + job._tokens > lane.context_limit)
+
+    def _harms(self, lane: Lane, job: Job, prefill_s: float, step_s: float, now: float) -> bool:
+        if not lane.replica.in_flight and not lane.peer_jobs:
+            return False
+        if step_s * (1.0 if job.streaming else lane.stretch) > AIM * self._tpot_limit(lane):
+            return True
+        work_s = lane.work_s + prefill_s
+        if work_s > lane.own_work_limit_s and not lane.measured:
+            self.measure(lane, now)
+        return work_s > lane.own_work_limit_s or work_s > lane.peer_work_limit_s
+
+    def _calm(self, lane: Lane, job: Job, now: float) -> bool:
+        """Such a lane takes any job, even one too long to meet the SLO."""
+        if self._full(lane, job) or lane.backlog_s(now) > self.hold_s:
+            return False
+        return not lane.batch or lane.step_time() * lane.stretch <= CALM * self._tpot_limit(lane)
+
+    def _tpot_limit(self, lane: Lane) -> float:
+        return self.tpot_s if self.tpot_s > lane.step_s else 2 * lane.step_s  # too slow even alone: still batch

@@ -1,0 +1,44 @@
+"""Policies put the lanes that may take a job in order of preference. Admission has the last word."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from gateway.routing.job import Job
+from gateway.routing.lane import Lane
+from gateway.routing.prefixes import Cache
+from gateway.routing.settings import PolicyName
+
+Offer = tuple[float, int, Lane, float, float]  # cost, a tie-breaker, the lane, prefill seconds, the share cached
+Preference = Callable[[Offer], float]
+
+
+def price(job: Job, lanes: Sequence[Lane], cached: dict[Cache, float], now: float) -> list[Offer]:
+    """The seconds that the job would add to everyone's latency on each lane, its own included; least first."""
+    tokens, output = job._tokens, job._output
+    offers = []
+    for lane in lanes:
+        hit = cached[lane] if lane in cached else 0.0  # noqa: SIM401
+        fresh = tokens - tokens * hit
+        prefill_s = fresh * (lane.token_s + lane.pair_s * (tokens - 0.5 * fresh))
+        batch = lane.batch
+        share_s = lane.sequence_s + lane.context_s * tokens  # of each step
+        step_s = lane.step_s + lane.sequence_s * batch + lane.context_s * lane.context
+        cost = lane.request_s + ((prefill_s + output * share_s) * (batch + 1.0) + output * step_s) * lane.stretch
+        if lane.free_at > now:
+            cost += lane.free_at - now
+        offers.append((cost * lane.weight, lane.number, lane, prefill_s, hit))
+    offers.sort()
+    return offers
+
+
+def preference(policy: PolicyName) -> Preference | None:
+    """What the policy puts ahead of cost."""
+    match policy:
+        case "adaptive":
+            return None
+        case "round-robin":
+            return lambda offer: offer[2].turn
+        case "least-in-flight":
+            return lambda offer: offer[2].replica.in_flight + offer[2].peer_jobs + offer[2].turn * 1e-15
+        case "cheapest-within-slo":
+            return lambda offer: math.inf if (hourly := offer[2].replica.price_per_hour) is None else hourly
