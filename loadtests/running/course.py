@@ -1,0 +1,162 @@
+"""Which request comes next, and whether it counts. Our own driver and Locust both follow this.
+
+In a steady run, unmeasured load comes before the window and goes on after it, so that every measured request
+meets a server that is as busy as was asked. Throughput is the work done inside the window, by whichever request.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from loadtests.running.load import Load, ramped, schedule
+from loadtests.running.meter import Sample
+from loadtests.workloads.prompts import Prompts
+from loadtests.workloads.request import Conversation
+
+STREAM_SPACING_S = 0.001  # opening hundreds of connections at once would time our own queue
+
+
+class Address(msgspec.Struct, frozen=True):
+    url: str
+    api_key: str | None = None
+    headers: dict[str, str] = {}
+
+    @property
+    def header_lines(self) -> bytes:
+        headers = {"content-type": "application/json", **self.headers}
+        return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """One load on one address, or one process's part of that."""
+
+    address: Address
+    prompts: Prompts
+    load: Load
+    rows: list[Conversation] = []
+    seed: str = "0"
+    timeout_s: float = 300.0
+    part: int = 0
+    parts: int = 1
+
+
+class Call(NamedTuple):
+    path: bytes
+    body: bytes
+    measured: bool
+    think_s: float  # to wait after its answer
+
+
+class Course:
+    def __init__(self, job: Job, clock: Callable[[], float]) -> None:
+        """`clock` gives the seconds since the step's start."""
+        self.job, self.load, self.clock = job, job.load, clock
+        self.opens = self.closes = math.inf
+        self.conversations_done = 0
+        self._awaited = 0  # conversations under way that began before the window closed
+        self._last_end = 0.0
+        self._all_started = False
+        self._filler_prompts = msgspec.structs.replace(job.prompts, salt=f"{job.prompts.salt} filler")
+        self._measured = self._own_part(job.load, job.seed)
+        self._filler = self._own_part(
+            msgspec.structs.replace(job.load, requests=None, duration_s=None), f"{job.seed} filler"
+        )
+
+    def open_window(self) -> None:
+        self.opens = self.clock()
+        if self.load.rate and self.load.planned:
+            self.closes = self.opens + self.load.planned / self.load.rate
+        elif self.load.concurrency and self.load.duration_s:
+            self.closes = self.opens + self.load.duration_s
+
+    @property
+    def finished(self) -> bool:
+        return self.clock() >= self.closes and not self._awaited and bool(self._all_started or self.load.concurrency)
+
+    @property
+    def window_s(self) -> float:
+        if self.load.steady:
+            return max(0.0, min(self.clock(), self.closes) - self.opens)
+        return max(0.0, self._last_end - self.opens)
+
+    def start_of(self, stream: int) -> float:
+        return stream * max(STREAM_SPACING_S, self.load.ramp_s / (self.load.concurrency or 1))
+
+    def stream(self, number: int) -> Iterator[Call]:
+        """The calls of one closed-loop stream, each made after the answer to the one before."""
+        if self.clock() < self.opens:
+            # First answers of unequal lengths keep the streams from running in lockstep ever after.
+            index, (_, (first, *_)) = next(self._filler)
+            tokens = first.output_tokens or self.job.prompts.workload.output_tokens
+            shortened = math.ceil(tokens * min(1, (number + 1) / (self.load.concurrency or 1)))
+            yield from self._calls(index, (msgspec.structs.replace(first, output_tokens=shortened),), measured=False)
+        while True:
+            entry = next(self._measured, None) if self.opens <= self.clock() < self.closes else None
+            if entry is None and self.clock() >= self.opens:
+                self.closes = min(self.closes, self.clock())
+                if not self.load.steady:
+                    return
+            index, (_, conversation) = entry or next(self._filler)
+            yield from self._calls(index, conversation, measured=entry is not None)
+
+    def measured_arrivals(self) -> Iterator[tuple[float, Iterator[Call]]]:
+        """The open loop's conversations, each with its due time. Call it once the window is open."""
+        for index, (at_s, conversation) in self._measured:
+            yield self.opens + at_s, self._calls(index, conversation, measured=True)
+        self._all_started = True
+        if self.load.speed:
+            self.closes = self.clock()
+
+    def filler_arrivals(self) -> Iterator[tuple[float, Iterator[Call]]]:
+        """The same for the unmeasured ones. Those that fall due inside the window make no call."""
+        for index, (at_s, conversation) in self._filler:
+            due_s = ramped(at_s, self.load.ramp_s)
+            if due_s > self.closes and due_s - self.closes > self.closes - self.opens:
+                return  # feeding an overloaded server for ever would keep it from finishing
+            yield due_s, self._outside_window(due_s, self._calls(index, conversation, measured=False))
+
+    def settle(self, sample: Sample, call: Call) -> Sample:
+        self._last_end = sample.end_s
+        sample.measured = call.measured
+        if self.load.steady:
+            start, end = sample.sent_s, sample.end_s
+            if self.load.rate:  # time in a queue that may grow without limit is not work
+                start = sample.due_s + sample.ttft_s if sample.ttft_s else end
+            inside = min(end, self.closes) - max(start, self.opens)
+            sample.share = (
+                max(0.0, inside / (end - start)) if end - start > 1e-6 else float(self.opens <= end < self.closes)
+            )
+        return sample
+
+    def _own_part(self, load: Load, seed: str) -> Iterator[tuple[int, tuple[float, Conversation]]]:
+        job = self.job
+        conversations = job.rows if load.speed else job.prompts.workload.conversations(seed, job.rows)
+        return itertools.islice(enumerate(schedule(load, conversations, seed)), job.part, None, job.parts)
+
+    def _outside_window(self, due_s: float, calls: Iterator[Call]) -> Iterator[Call]:
+        if not self.opens <= due_s < self.closes:
+            yield from calls
+
+    def _calls(self, index: int, conversation: Conversation, measured: bool) -> Iterator[Call]:
+        prompts = self.job.prompts if measured else self._filler_prompts
+        lap = index // len(self.job.rows) if self.job.rows else 0
+        awaited = measured or self.clock() < self.closes
+        self._awaited += awaited
+        try:
+            for turn in range(len(conversation)):
+                if turn and self._cut_short(measured, awaited):
+                    break
+                think_s = prompts.workload.think_s if turn + 1 < len(conversation) else 0.0
+                yield Call(*prompts.write(conversation, index, turn, lap), measured, think_s)
+            self.conversations_done += 1
+        finally:
+            self._awaited -= awaited
+
+    def _cut_short(self, measured: bool, awaited: bool) -> bool:
+        now = self.clock()
+        if measured:
+            return self.load.planned is None and now >= self.closes
+        return awaited and now >= (self.opens if self.load.concurrency else self.closes)

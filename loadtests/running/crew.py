@@ -1,0 +1,139 @@
+"""The worker processes of a run, and the conduct of one step on them."""
+
+import asyncio
+import math
+import sys
+from collections.abc import Callable
+from time import monotonic
+from typing import Self
+
+import msgspec
+import psutil
+
+from loadtests.errors import LoadTestError
+from loadtests.running.course import Job
+from loadtests.running.messages import LENGTH_BYTES, Order, Report, pack
+
+CHUNKS_PER_S_A_WORKER = 15_000
+STREAMS_A_WORKER = 256
+LONGEST_WARMUP_S = 60.0
+
+
+class Hand:
+    """One child process. It ends when its input closes, so it cannot outlive the command."""
+
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin and process.stdout
+        self._process, self._orders, self._reports = process, process.stdin, process.stdout
+
+    @classmethod
+    async def start(cls, *module: str) -> Self:
+        # In a session of its own, it is spared the Ctrl-C and can still hand over what it has measured.
+        pipe = asyncio.subprocess.PIPE
+        command = sys.executable, "-P", "-m", *module
+        return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, start_new_session=True))
+
+    def tell(self, order: Order) -> None:
+        if not self._orders.is_closing():
+            self._orders.write(pack(order))
+
+    async def hear(self) -> Report:
+        try:
+            length = int.from_bytes(await self._reports.readexactly(LENGTH_BYTES))
+            return msgspec.msgpack.decode(await self._reports.readexactly(length), type=Report)
+        except asyncio.IncompleteReadError:
+            raise LoadTestError(f"a load process ended with status {await self._process.wait()}") from None
+
+    async def dismiss(self) -> None:
+        self._orders.close()
+        try:
+            await asyncio.wait_for(self._process.communicate(), 5)
+        except TimeoutError:
+            self._process.kill()
+            await self._process.wait()
+
+
+class Crew:
+    def __init__(self, processes: int | None = None) -> None:
+        """By default, as many processes as each load needs, leaving one core free."""
+        self._processes = processes
+        self._hands: list[Hand] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(hand.dismiss() for hand in self._hands))
+
+    async def hire(self, job: Job) -> list[tuple[Hand, Job]]:
+        """Each process with its part of the job."""
+        count = min(self._processes or _processes_for(job), job.load.concurrency or 1000, job.load.planned or 1000)
+        while len(self._hands) < count:
+            self._hands.append(await Hand.start("loadtests.running.worker"))
+        return [(self._hands[part], msgspec.structs.replace(job, part=part, parts=count)) for part in range(count)]
+
+    async def run(self, job: Job, on_report: Callable[[Report], bool | None]) -> None:
+        """Send one job's load. It ends early when `on_report` returns True."""
+        parts = await self.hire(job)
+        for hand, part in parts:
+            hand.tell(part)
+        for hand, _ in parts:
+            await hand.hear()
+        await _Step(job, [hand for hand, _ in parts], on_report).run()
+
+
+class _Step:
+    def __init__(self, job: Job, hands: list[Hand], on_report: Callable[[Report], bool | None]) -> None:
+        self._load, self._hands, self._on_report = job.load, hands, on_report
+        self._latest = dict.fromkeys(hands, Report())
+        self._started = monotonic()
+        self._measuring, self._stopping = not job.load.steady, False
+
+    async def run(self) -> None:
+        self._tell("start")
+        listeners = [asyncio.create_task(self._listen(hand)) for hand in self._hands]
+        try:
+            await asyncio.wait(listeners, return_when=asyncio.FIRST_EXCEPTION)
+        finally:  # after a Ctrl-C or a crash too, the last reports are worth a moment's wait
+            self._stop()
+            await asyncio.wait(listeners, timeout=5)
+            failures = [listener.exception() for listener in listeners if not listener.cancel()]
+        if failure := next(filter(None, failures), None):
+            raise failure
+
+    async def _listen(self, hand: Hand) -> None:
+        while not self._latest[hand].last:
+            self._latest[hand] = report = await hand.hear()
+            if self._on_report(report) or all(latest.finished for latest in self._latest.values()):
+                self._stop()
+            elif not self._measuring and not self._stopping and self._warm():
+                self._measuring = True
+                self._tell("measure")
+
+    def _warm(self) -> bool:
+        """The first wave has been answered, and the time asked for has passed."""
+        load = self._load
+        since_ramp = monotonic() - self._started - load.ramp_s
+        answered = sum(report.conversations_done for report in self._latest.values()) >= (load.concurrency or 1)
+        return since_ramp >= load.warmup_s and (answered or since_ramp >= LONGEST_WARMUP_S)
+
+    def _stop(self) -> None:
+        if not self._stopping:
+            self._stopping = True
+            self._tell("stop")
+
+    def _tell(self, order: Order) -> None:
+        for hand in self._hands:
+            hand.tell(order)
+
+
+def _processes_for(job: Job) -> int:
+    load, tokens = job.load, job.prompts.workload.output_tokens
+    if load.speed:
+        span_s = (job.rows[-1][0].at_s or 1) / load.speed
+        wanted = sum(row[0].output_tokens or tokens for row in job.rows) / span_s / CHUNKS_PER_S_A_WORKER
+    else:
+        wanted = (load.concurrency or 0) / STREAMS_A_WORKER + (load.rate or 0) * (tokens + 10) / CHUNKS_PER_S_A_WORKER
+    me = psutil.Process()
+    cores = len(me.cpu_affinity()) if hasattr(me, "cpu_affinity") else psutil.cpu_count() or 1
+    return max(1, min(math.ceil(wanted), cores - 1))

@@ -1,0 +1,60 @@
+"""What passes between the command and the processes that send its load: MessagePack, each after its length."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from loadtests.running.course import Course, Job
+from loadtests.running.meter import Sample
+
+LENGTH_BYTES = 4
+REPORT_EVERY_S = 0.1
+LAG_PROBE_S = 0.01
+
+# A job is answered with one empty report, when the process is ready to start. Each job ends with "stop".
+Order = Job | Literal["start", "measure", "stop"]
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """What one process has seen since its last report, and where it stands."""
+
+    source: str = ""
+    samples: list[Sample] = []
+    lags_s: list[float] = []  # how late its own timers fired
+    cpu_s: float = 0.0
+    elapsed_s: float = 0.0
+    window_s: float = 0.0
+    conversations_done: int = 0
+    in_flight: int = 0
+    finished: bool = False
+    last: bool = False  # the answer to "stop"
+
+    @classmethod
+    def of(cls, course: Course, samples: list[Sample], lags_s: list[float], cpu_s: float, in_flight: int) -> "Report":
+        return cls(
+            source=str(course.job.part),
+            samples=samples,
+            lags_s=lags_s,
+            cpu_s=cpu_s,
+            elapsed_s=course.clock(),
+            window_s=course.window_s,
+            conversations_done=course.conversations_done,
+            in_flight=in_flight,
+            finished=course.finished,
+        )
+
+
+def pack(message: Order | Report) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def read_order(read: Callable[[int], bytes]) -> Order | None:
+    """None once the command has gone, however it went."""
+    length = int.from_bytes(read(LENGTH_BYTES))
+    data = read(length)
+    if not length or len(data) < length:
+        return None
+    order: Order = msgspec.msgpack.decode(data, type=Order)
+    return order

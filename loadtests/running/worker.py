@@ -1,0 +1,82 @@
+"""A process that only sends and times, so that drawing, statistics and storage never delay a timestamp."""
+
+import asyncio
+import gc
+import os
+import resource
+import sys
+from contextlib import suppress
+from time import process_time
+
+import uvloop
+
+from loadtests.running.course import Job
+from loadtests.running.driver import Driver
+from loadtests.running.messages import LAG_PROBE_S, REPORT_EVERY_S, Order, Report, pack, read_order
+from loadtests.running.meter import Sample
+
+OPEN_FILES = 1_000_000
+
+
+class Shift:
+    """One job, from "start" to "stop"."""
+
+    def __init__(self, job: Job, pipe: asyncio.WriteTransport) -> None:
+        self._pipe = pipe
+        self._samples: list[Sample] = []
+        self._lags: list[float] = []
+        self._cpu_at_start = process_time()
+        self._driver = Driver(job, self._samples.append)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(self._driver.run()), tasks.create_task(self._watch())
+            while await next_order() == "measure":
+                self._driver.open_window()
+            for task in running:
+                task.cancel()
+        self._report(last=True)
+
+    async def _watch(self) -> None:
+        clock, reported = self._driver.clock, 0.0
+        while True:
+            before = clock()
+            await asyncio.sleep(LAG_PROBE_S)
+            self._lags.append(clock() - before - LAG_PROBE_S)
+            if before - reported >= REPORT_EVERY_S:
+                reported = before
+                self._report()
+
+    def _report(self, last: bool = False) -> None:
+        driver, cpu_s = self._driver, process_time() - self._cpu_at_start
+        report = Report.of(driver.course, self._samples, self._lags, cpu_s, driver.in_flight)
+        report.last = last
+        self._pipe.write(pack(report))
+        self._samples.clear()
+        self._lags.clear()
+
+
+async def next_order() -> Order | None:
+    return await asyncio.to_thread(read_order, sys.stdin.buffer.read)
+
+
+async def work() -> None:
+    pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, sys.stdout.buffer)
+    while isinstance(job := await next_order(), Job):
+        gc.collect()
+        gc.freeze()  # a collection that walked a large trace would stall every stream
+        pipe.write(pack(Report()))
+        if await next_order() == "start":
+            await Shift(job, pipe).run()
+        gc.unfreeze()
+
+
+if __name__ == "__main__":
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES if hard == resource.RLIM_INFINITY else hard, hard))
+    try:
+        uvloop.Loop().run_until_complete(work())
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)  # an ordinary exit would wait for the thread that reads orders

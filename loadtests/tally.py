@@ -1,0 +1,200 @@
+"""Samples in, figures out. Memory does not grow with the length of a run."""
+
+import re
+from collections import Counter, defaultdict
+
+import msgspec
+
+from loadtests.histogram import Histogram, Latency, describe, rank_of, to_ms
+from loadtests.measures import Slo
+from loadtests.running.meter import Sample
+
+MAX_SLICES = 100
+MAX_CAUSES = 20
+
+
+class Moment(msgspec.Struct, kw_only=True):
+    """The requests that ended in one stretch of a step, warm-up and ramp included."""
+
+    at_s: float
+    measured: bool
+    requests_per_s: float
+    output_tokens_per_s: float
+    errors: int
+    ttft_p50_ms: float | None
+    ttft_p95_ms: float | None
+    tpot_p50_ms: float | None
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    """`requests` counts errors too. Rates and latencies are those of the successes."""
+
+    requests: int = 0
+    errors: int = 0
+    requests_per_s: float = 0.0
+    output_tokens_per_s: float | None = 0.0  # None when the server reports no usage
+    ttft_ms: Latency = msgspec.field(default_factory=Latency)
+    tpot_ms: Latency = msgspec.field(default_factory=Latency)
+    e2e_ms: Latency = msgspec.field(default_factory=Latency)
+    chunk_gap_ms: Latency = msgspec.field(default_factory=Latency)
+    first_byte_ms: Latency = msgspec.field(default_factory=Latency)
+    first_visible_ms: Latency = msgspec.field(default_factory=Latency)
+    window_s: float = 0.0
+    refused: int = 0  # the errors that were HTTP 429
+    causes: dict[str, int] = {}
+    without_usage: int = 0
+    mean_input_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    cached_share: float | None = None  # of input tokens
+    tokens_per_chunk: float | None = None
+    attainment: float | None = None  # the share of all requests that met the SLO
+    goodput_per_s: float | None = None
+
+
+class Slice:
+    def __init__(self) -> None:
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        self.latencies: defaultdict[str, Histogram] = defaultdict(Histogram)
+
+    def add(self, sample: Sample) -> None:
+        self.totals["errors" if sample.error else "successes"] += 1
+        self.totals["measured"] += sample.measured
+        self.totals["output"] += sample.output_tokens or 0
+        for name, value in ("ttft", sample.ttft_s), ("tpot", sample.tpot_s), ("e2e", sample.e2e_s):
+            if value is not None:
+                self.latencies[name].add((value,))
+
+    def absorb(self, other: "Slice") -> None:
+        for name, total in other.totals.items():
+            self.totals[name] += total
+        for name, histogram in other.latencies.items():
+            self.latencies[name].counts.update(histogram.counts)
+
+
+class Slices:
+    """Equal stretches of time, which double in width whenever there would be too many."""
+
+    def __init__(self, width_s: float) -> None:
+        self.width_s = width_s
+        self.by_index: defaultdict[int, Slice] = defaultdict(Slice)
+
+    def add(self, at_s: float, sample: Sample) -> None:
+        while at_s >= self.width_s * MAX_SLICES:
+            narrow, self.by_index = self.by_index, defaultdict(Slice)
+            self.width_s *= 2
+            for index, part in narrow.items():
+                self.by_index[index // 2].absorb(part)
+        self.by_index[int(at_s / self.width_s)].add(sample)
+
+    def latency(self, name: str) -> Latency:
+        return describe([self.by_index[index].latencies[name] for index in sorted(self.by_index)])
+
+
+class Tally:
+    def __init__(self, slo: Slo | None = None) -> None:
+        self.slo = slo
+        self.requests = self.errors = self.met = 0
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._causes: Counter[str] = Counter()
+        self._wordings: dict[str, str] = {}
+        self._measured, self._timeline = Slices(0.01), Slices(1.0)
+        self._gaps, self._first_byte, self._first_visible, self._strain = (Histogram() for _ in range(4))
+        self._last_end_s = 0.0
+
+    def add(self, sample: Sample) -> None:
+        self._timeline.add(sample.end_s, sample)
+        self._last_end_s = max(self._last_end_s, sample.end_s)
+        strain = self.slo.strain(sample.ttft_s, sample.tpot_s) if self.slo else 0.0
+        if not sample.error:
+            self._totals["requests in window"] += sample.share
+            self._totals["output in window"] += sample.share * (sample.output_tokens or 0)
+        if not sample.measured:
+            return
+        self.requests += 1
+        if sample.error:
+            self._add_error(sample.error, sample.status)
+            return
+        self.met += strain <= 1
+        self._strain.add((strain,))
+        self._measured.add(sample.due_s, sample)
+        self._add_details(sample)
+
+    def strain(self, attainment: float) -> float | None:
+        """The multiple of the SLO's limits that this share of requests stayed within. None if too many failed."""
+        return self._strain.ranked([rank_of(attainment, self.requests)])[0]
+
+    def summary(self, window_s: float) -> Summary:
+        totals, per_s = self._totals, 1 / window_s if window_s > 0 else 0.0
+        successes, counted = self.requests - self.errors, totals["with usage"]
+        requests_per_s = totals["requests in window"] * per_s
+        return Summary(
+            requests=self.requests,
+            errors=self.errors,
+            requests_per_s=requests_per_s,
+            output_tokens_per_s=totals["output in window"] * per_s if counted or not successes else None,
+            ttft_ms=self._measured.latency("ttft"),
+            tpot_ms=self._measured.latency("tpot"),
+            e2e_ms=self._measured.latency("e2e"),
+            chunk_gap_ms=describe([self._gaps]),
+            first_byte_ms=describe([self._first_byte]),
+            first_visible_ms=describe([self._first_visible]),
+            window_s=window_s,
+            refused=int(totals["refused"]),
+            causes=dict(self._causes.most_common()),
+            without_usage=successes - int(counted),
+            mean_input_tokens=_ratio(totals["input"], counted),
+            mean_output_tokens=_ratio(totals["output"], counted),
+            cached_share=_ratio(totals["cached"], totals["input with cache count"]),
+            tokens_per_chunk=_ratio(totals["output"], totals["chunks"]),
+            attainment=_ratio(self.met, self.requests) if self.slo else None,
+            goodput_per_s=requests_per_s * self.met / max(1, successes) if self.slo else None,
+        )
+
+    def timeline(self) -> list[Moment]:
+        """Without the last stretch, which is cut short."""
+        width_s, moments = self._timeline.width_s, []
+        for index in range(int(self._last_end_s / width_s)):
+            part = self._timeline.by_index[index]
+            totals, ttft, tpot = part.totals, part.latencies["ttft"], part.latencies["tpot"]
+            moments.append(
+                Moment(
+                    at_s=(index + 0.5) * width_s,
+                    measured=totals["measured"] == totals["successes"] + totals["errors"] > 0,
+                    requests_per_s=totals["successes"] / width_s,
+                    output_tokens_per_s=totals["output"] / width_s,
+                    errors=int(totals["errors"]),
+                    ttft_p50_ms=to_ms(ttft.quantile(0.5)),
+                    ttft_p95_ms=to_ms(ttft.quantile(0.95)),
+                    tpot_p50_ms=to_ms(tpot.quantile(0.5)),
+                )
+            )
+        return moments
+
+    def _add_error(self, cause: str, status: int) -> None:
+        """Messages that differ only in their numbers are one cause, shown in its first wording."""
+        self.errors += 1
+        self._totals["refused"] += status == 429
+        pattern = f"{status} {re.sub(r'[0-9]+', '', cause)}"
+        if len(self._wordings) < MAX_CAUSES:
+            self._wordings.setdefault(pattern, cause)
+        self._causes[self._wordings.get(pattern, "other causes")] += 1
+
+    def _add_details(self, sample: Sample) -> None:
+        self._gaps.add(sample.gaps_s)
+        for histogram, value in (self._first_byte, sample.first_byte_s), (self._first_visible, sample.first_visible_s):
+            if value is not None:
+                histogram.add((value,))
+        if sample.output_tokens is None:
+            return
+        totals = self._totals
+        totals["with usage"] += 1
+        totals["input"] += sample.input_tokens or 0
+        totals["output"] += sample.output_tokens
+        totals["chunks"] += len(sample.gaps_s) + 1
+        if sample.cached_tokens is not None:
+            totals["cached"] += sample.cached_tokens
+            totals["input with cache count"] += sample.input_tokens or 0
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

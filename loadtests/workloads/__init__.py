@@ -1,0 +1,1 @@
+"""What to send: the shapes of requests, the files they come from, and their text."""

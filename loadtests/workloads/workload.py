@@ -1,0 +1,70 @@
+"""A workload is an endless, seeded sequence of conversations."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from loadtests.errors import LoadTestError
+from loadtests.workloads.request import Conversation, Endpoint, Request
+
+FOLLOW_UP_TOKENS = 32
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    name: str = "synthetic"  # a preset, or the file that the rows came from
+    endpoint: Endpoint = "chat"
+    input_tokens: int = 128  # the whole first prompt, chat template and shared prefix included
+    output_tokens: int = 64
+    spread: float = 0.0  # lengths are uniform within this fraction of the two above
+    prefix_tokens: int = 0
+    prefixes: int = 1
+    turns: int = 1
+    think_s: float = 0.0  # between an answer and the next turn
+    stream: bool = True
+    extra_body: dict[str, Any] = {}
+    file_sha256: str | None = None
+
+    def conversations(self, seed: str, rows: Sequence[Conversation] = ()) -> Iterator[Conversation]:
+        """A file's rows over and over, or else synthetic ones."""
+        if rows:
+            return itertools.cycle(rows)
+        chance = random.Random(f"lengths {seed}")
+        return (self._draw(chance) for _ in itertools.repeat(None))
+
+    def check(self, context: int | None) -> None:
+        if self.prefix_tokens >= self.input_tokens:
+            raise LoadTestError(f"a prefix of {self.prefix_tokens} tokens needs a larger --input-tokens than that")
+        if self.turns > 1 and self.endpoint != "chat":
+            raise LoadTestError("only chat has turns")
+        answers = 0 if self.endpoint == "embeddings" else self.turns * self.output_tokens
+        longest = round((self.input_tokens + answers) * (1 + self.spread)) + (self.turns - 1) * FOLLOW_UP_TOKENS
+        if context and longest > context:
+            raise LoadTestError(
+                f"this workload needs up to {longest:,} tokens of context and the model has {context:,}: "
+                "lower --input-tokens or --output-tokens"
+            )
+
+    def _draw(self, chance: random.Random) -> Conversation:
+        def near(tokens: int) -> int:
+            return max(1, round(tokens * (1 + self.spread * chance.uniform(-1, 1))))
+
+        blocks = (chance.randrange(self.prefixes),) if self.prefix_tokens else ()
+        input_tokens = self.prefix_tokens + near(self.input_tokens - self.prefix_tokens)
+        first = Request(input_tokens, near(self.output_tokens), blocks=blocks, block_tokens=self.prefix_tokens)
+        return first, *(Request(FOLLOW_UP_TOKENS, near(self.output_tokens)) for _ in range(self.turns - 1))
+
+
+PRESETS = {
+    workload.name: workload
+    for workload in (
+        Workload(),
+        Workload(name="chat", input_tokens=512, output_tokens=192, spread=0.5, prefix_tokens=128, turns=3),
+        Workload(name="rag", input_tokens=4096, output_tokens=256, spread=0.3, prefix_tokens=1024, prefixes=8),
+        Workload(name="summarise", input_tokens=6000, output_tokens=256, spread=0.25),
+        Workload(name="code", endpoint="completions", input_tokens=1536, output_tokens=32, spread=0.8),
+        Workload(name="embeddings", endpoint="embeddings", input_tokens=128, spread=0.5),
+    )
+}
