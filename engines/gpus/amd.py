@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ class AmdSmi:
         if shipped.is_dir() and str(shipped) not in sys.path:
             sys.path.append(str(shipped))
         try:
-            self._api = importlib.import_module("amdsmi")
+            with redirect_stdout(sys.stderr):  # a failing import prints, which would spoil `doctor --json`
+                self._api = importlib.import_module("amdsmi")
             self._api.amdsmi_init()
             handles = self._api.amdsmi_get_processor_handles()
         except Exception as error:  # without the library, the import raises KeyError

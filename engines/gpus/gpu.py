@@ -29,4 +29,4 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def partitioned(self) -> bool:
-        return self.partition not in (None, "SPX")
+        return self.partition in ("DPX", "TPX", "QPX", "CPX", "MIG")

@@ -3,7 +3,6 @@
 import subprocess
 from contextlib import suppress
 from fnmatch import fnmatch
-from importlib import metadata
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,14 +10,14 @@ from pydantic import ValidationError
 from engines.gpus.devices import Gpu, find_gpus
 from engines.launch.container import IMAGES, find_runtime
 from engines.launch.errors import LaunchError
-from engines.launch.installs import inspect_vllm
+from engines.launch.installs import Onnx, inspect_onnx, inspect_vllm
 from engines.launch.placement import GPU_VENDORS, Device, visible_devices
 from engines.launch.spec import EngineSpec
 
 WEIGHTS_SHARE = 0.75  # of GPU memory. The KV cache needs the rest.
+PROVIDERS = {"rocm": "migraphx", "cuda": "cuda", "cpu": "cpu"}  # best first
 
-_PROVIDER_PLATFORMS = {"migraphx": "rocm", "cuda": "cuda", "tensorrt": "cuda"}
-_ONNX_PACKAGES = {"rocm": ("onnxruntime-ep-migraphx", "onnxruntime-migraphx"), "cuda": ("onnxruntime-gpu",)}
+_PLATFORMS = {"migraphx": "rocm", "cuda": "cuda", "tensorrt": "cuda"}
 
 
 def best_engine(model: str, gpus: list[Gpu] | None = None) -> EngineSpec:
@@ -64,30 +63,20 @@ def vllm_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
 
 
 def onnx_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
-    """Where the provider will run, judged without loading ONNX Runtime."""
-    if spec.provider:
-        platform = _PROVIDER_PLATFORMS.get(spec.provider.lower().removesuffix("executionprovider"), "cpu")
-    elif spec.vendor in (*GPU_VENDORS, "cpu"):
+    if spec.provider and spec.provider != "auto":
+        platform = _PLATFORMS.get(spec.provider.lower().removesuffix("executionprovider"), "cpu")
+    elif spec.vendor in PROVIDERS:
         platform = spec.vendor
     else:
-        ready = (
-            vendor
-            for vendor, packages in _ONNX_PACKAGES.items()
-            if any(gpu.vendor == vendor for gpu in gpus)
-            and visible_devices(vendor, gpus)
-            and any(map(installed, packages))
-        )
-        platform = next(ready, "cpu")
+        platform = best_onnx_platform(gpus, inspect_onnx()) if gpus else "cpu"
     if spec.gpus and platform == "cpu":
         raise LaunchError("`gpus` is set, but the ONNX engine has no GPU provider here; see `gateway doctor`")
     return platform
 
 
-def installed(package: str) -> str | None:
-    """Its version."""
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
+def best_onnx_platform(gpus: list[Gpu], onnx: Onnx) -> str:
+    present = {gpu.vendor for gpu in gpus if visible_devices(gpu.vendor, gpus)}
+    return next((vendor for vendor in PROVIDERS if vendor in present and PROVIDERS[vendor] in onnx.providers), "cpu")
 
 
 def _gpus_needed(model: str, devices: list[Device]) -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from engines.launch.errors import LaunchError
@@ -63,6 +64,8 @@ def _volumes(spec: EngineSpec) -> list[str]:
     from huggingface_hub import constants
 
     home, hub = Path(constants.HF_HOME).absolute(), Path(constants.HF_HUB_CACHE).absolute()
+    with suppress(OSError):  # Docker would make it root's, and Podman would refuse to start
+        hub.mkdir(parents=True, exist_ok=True)
     volumes = [f"{home}:{_CACHE}"] + ([] if hub == home / "hub" else [f"{hub}:{_CACHE}/hub"])
     model = Path(spec.model or "")
     if model.is_absolute():

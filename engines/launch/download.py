@@ -3,12 +3,17 @@
 The progress bar goes to stderr, and the cause of a failure to stdout.
 """
 
+import logging
 import sys
 
+from engines.errors import EngineError
 from engines.onnx.checkpoint import fetch
 
+progress = logging.getLogger("engines.onnx")
+progress.addHandler(logging.StreamHandler())
+progress.setLevel(logging.INFO)
 try:
     fetch(sys.argv[1])
-except Exception as error:
+except EngineError as error:
     print(error)
     sys.exit(1)

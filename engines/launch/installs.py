@@ -1,4 +1,4 @@
-"""Finds the local vLLM, and what it was built for, without importing it."""
+"""What vLLM and ONNX Runtime are installed, and what they were built for. Neither is imported here."""
 
 import os
 import re
@@ -29,6 +29,13 @@ class Vllm(msgspec.Struct, kw_only=True):
         return "rocm" if self.rocm else "cuda" if self.cuda else "cpu" if self.torch else None
 
 
+class Onnx(msgspec.Struct, kw_only=True):
+    version: str | None = None
+    providers: list[str] = []  # those that load
+    broken: dict[str, str] = {}  # those that are installed but do not, and why
+    error: str | None = None
+
+
 def find_vllm() -> str | None:
     """The `vllm` command: on PATH, or else beside this Python."""
     return shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
@@ -42,12 +49,19 @@ def inspect_vllm() -> Vllm | None:
         named = re.match(rb"#!\s*(/\S*python[\d.]*)\s", script.readline(4096))
     python = os.fsdecode(named[1]) if named else shutil.which("python3", path=Path(path).resolve().parent) or "python3"
     try:
-        return Vllm(path=path, **ask_python(python, "-c", Path(__file__).with_name("vllm_probe.py").read_text()))
+        return Vllm(path=path, **_ask(python, "-c", Path(__file__).with_name("vllm_probe.py").read_text()))
     except EngineError:
         return Vllm(path=path)
 
 
-def ask_python(*command: str) -> Any:
+def inspect_onnx() -> Onnx:
+    try:
+        return Onnx(**_ask(sys.executable, "-m", "engines.launch.onnx_probe"))
+    except EngineError as error:
+        return Onnx(error=str(error))
+
+
+def _ask(*command: str) -> Any:
     """A broken install can crash whoever imports it, so that is done in another process."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=PROBE_TIMEOUT_S)

@@ -74,6 +74,7 @@ _CAUSES = [
         r"trust_remote_code=True`? to|contains custom code",
         "the model runs its own code. Pass --trust-remote-code to allow it",
     ),
+    (r"LocalEntryNotFoundError", "the model is not in the cache, and Hugging Face cannot be reached"),
     (r"No space left on device", "the disk or /dev/shm is full"),
     (r"cannot run vllm: No such", "vLLM is not installed. Install it as `gateway doctor` says, or set `image: auto`"),
     (r"cannot run docker: No such", "`image` needs Docker or Podman"),

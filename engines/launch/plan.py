@@ -10,7 +10,7 @@ from pathlib import Path
 
 from engines.gpus.devices import Gpu, find_gpus
 from engines.launch import container, vllm
-from engines.launch.choice import best_engine, onnx_platform, vllm_platform
+from engines.launch.choice import PROVIDERS, best_engine, onnx_platform, vllm_platform
 from engines.launch.errors import LaunchError
 from engines.launch.installs import find_vllm
 from engines.launch.launch import Env, Launch, shell_line
@@ -32,7 +32,7 @@ def plan(name: str, spec: EngineSpec, served_name: str, gpus: list[Gpu] | None =
         gpus = find_gpus() if gpus is None else gpus
         platform = vllm_platform(spec, gpus) if spec.engine == "vllm" else onnx_platform(spec, gpus)
     placements = place(spec, platform, gpus)
-    sharing = Counter(device for devices in placements for device in devices)
+    replicas_on = Counter(device for devices in placements for device in devices)
     launches = []
     for number, (devices, port) in enumerate(zip(placements, _free_ports(spec.replicas), strict=True)):
         launch = Launch(
@@ -48,11 +48,10 @@ def plan(name: str, spec: EngineSpec, served_name: str, gpus: list[Gpu] | None =
             notes=_warnings(spec, platform, devices, gpus),
         )
         if spec.engine == "vllm":
-            launches.append(
-                _vllm(launch, spec, port, platform, devices, max(map(sharing.__getitem__, devices), default=1))
-            )
+            sharing = max((replicas_on[device] for device in devices), default=1)
+            launches.append(_vllm(launch, spec, port, platform, devices, sharing))
         else:
-            launches.append(_own_engine(launch, spec, port))
+            launches.append(_own_engine(launch, spec, port, platform))
     return launches
 
 
@@ -66,6 +65,7 @@ def _vllm(launch: Launch, spec: EngineSpec, port: int, platform: str, devices: l
     notes = list(launch.notes)
     for rank in range(1, 1 if spec.ray else spec.nodes):
         env = launch.env | {"VLLM_HOST_IP": f"NODE_{rank}_ADDRESS"}
+        env.pop("PATH", None)  # this machine's
         worker = serve(env, "vllm", "--headless", *vllm.engine_flags(spec, sharing, rank))
         notes.append(f"on node {rank}, run: {shell_line(worker, env)}")
     flags = vllm.server_flags(port, launch.served_name) + vllm.engine_flags(spec, sharing)
@@ -73,15 +73,14 @@ def _vllm(launch: Launch, spec: EngineSpec, port: int, platform: str, devices: l
     return replace(launch, command=command, notes=notes, cleanup=container.remove_command(name) if spec.image else [])
 
 
-def _own_engine(launch: Launch, spec: EngineSpec, port: int) -> Launch:
+def _own_engine(launch: Launch, spec: EngineSpec, port: int, platform: str) -> Launch:
     command, download = [sys.executable, "-m", f"engines.{spec.engine}"], []
     options = {"--port": str(port), "--served-model-name": launch.served_name}
     if spec.engine == "onnx" and spec.model:
         command.append(spec.model)
-        chosen = {
-            "--precision": spec.precision,
-            "--provider": spec.provider or ("cpu" if spec.vendor == "cpu" else None),
-        }
+        # Hardware that was asked for is named to the engine, which then fails rather than fall back to the CPU.
+        asked = PROVIDERS[platform] if spec.gpus or spec.vendor in PROVIDERS else None
+        chosen = {"--precision": spec.precision and spec.precision.value, "--provider": spec.provider or asked}
         options |= {flag: value for flag, value in chosen.items() if value}
         if not Path(spec.model).is_absolute():
             download = [sys.executable, "-m", "engines.launch.download", spec.model]

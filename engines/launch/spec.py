@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from engines.onnx.settings import Precision
+
 _EVERY_ENGINE = ("vllm", "onnx", "simulated")
 _FITS = {
     **dict.fromkeys(("replicas", "args", "env", "startup_timeout_s"), _EVERY_ENGINE),
@@ -20,6 +22,7 @@ _RESERVED_FLAGS = {
     **dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), "set `nodes` and `head_address`"),
     "--served-model-name": "the engine serves the model under the gateway's name for it",
     "--device-ids": "set `gpus`",
+    "--provider": "set `provider`",
     "--model": "set `model`",
 }
 
@@ -55,7 +58,9 @@ class EngineSpec(BaseModel):
     ray: bool = Field(
         default=False, description="Place vLLM's workers on the Ray cluster that this machine has joined."
     )
-    precision: str | None = Field(default=None, description="The ONNX engine's precision, such as `int8` or `int4`.")
+    precision: Precision | None = Field(
+        default=None, strict=False, description="The ONNX engine's precision. Default: fp32."
+    )
     provider: str | None = Field(default=None, description="The ONNX Runtime provider. Default: the best that loads.")
     args: list[Word] = Field(default=[], description="More flags for the engine, one word an item.")
     env: dict[str, Word | None] = Field(

@@ -17,6 +17,8 @@ from engines.launch.tether import command_pid
 
 TRIM_S = 60.0
 
+_PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "TYPER_USE_RICH": "0"}  # at once, and with no box around an error
+
 State = Literal["starting", "running", "restarting", "failed", "stopped"]
 
 
@@ -40,12 +42,14 @@ class Supervisor:
         self._task: asyncio.Task[None] | None = None
         self._served = asyncio.Event()
         self._failures = 0
+        self._stopping = False
         self._hung: asyncio.Future[str] | None = None
 
     async def start(self) -> None:
         """Returns once a real token has come out. A first start that fails is not tried again."""
         await self.stop()
         self.state, self._failures, self._served = "starting", 0, asyncio.Event()
+        self._stopping = False
         self._task = task = asyncio.create_task(self._supervise())
         task.add_done_callback(self._ended)
         served = asyncio.create_task(self._served.wait())
@@ -69,6 +73,7 @@ class Supervisor:
     async def stop(self) -> None:
         """Returns when the engine and all its descendants are gone."""
         if self._task:
+            self._stopping = True
             self._task.cancel()
             await asyncio.wait([self._task])
         self.state = "stopped"
@@ -90,6 +95,8 @@ class Supervisor:
                 try:
                     await self._run(log)
                 except LaunchError as error:
+                    if self._stopping:  # a TaskGroup drops a cancellation that crosses an error
+                        raise asyncio.CancelledError from None
                     if not self._served.is_set():
                         raise LaunchError(f"{error}\nIts log is {log.path}") from None
                     await self._back_off(error)
@@ -111,7 +118,7 @@ class Supervisor:
     async def _run(self, log: Log) -> NoReturn:
         """One life of the engine. The LaunchError that ends it says why."""
         launch, output, began = self.launch, log.file.fileno(), monotonic()
-        env = {"PYTHONUNBUFFERED": "1", **launch.environment()}
+        env = _PLAIN_OUTPUT | launch.environment()
         await asyncio.to_thread(log.skip)
         try:
             async with running(launch.command, env, stdout=output, stderr=output, cleanup=launch.cleanup) as keeper:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pynvml
 import pytest
+from huggingface_hub import constants
 
 from engines.gpus.gpu import Gpu
 
@@ -53,6 +54,8 @@ class Host:
         monkeypatch.setenv("ROCM_PATH", str(self.root / "opt/rocm"))
         for prefix in "CUDA", "HIP", "ROCR":
             monkeypatch.delenv(f"{prefix}_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(constants, "HF_HOME", str(folder / "hf"))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hf/hub"))
         self.nvml(None)
 
     def command(self, name, python_source):

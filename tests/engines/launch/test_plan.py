@@ -25,6 +25,7 @@ def flag(launch, name):
     [
         ({"model": None}, "needs `model`"),
         ({"precision": "int8"}, "`precision` needs `engine: onnx`"),
+        ({"engine": "onnx", "precision": "int3"}, "'int8' or 'int4'"),
         ({"engine": "onnx", "image": "auto"}, "`image` needs `engine: vllm`"),
         ({"engine": None, "replicas": 2}, "`replicas` needs"),
         ({"engine": "onnx", "gpus": [0, 1]}, "one GPU"),
@@ -176,7 +177,8 @@ def test_the_onnx_engine_downloads_only_what_is_not_a_folder(tmp_path):
     assert launch.command[:4] == [sys.executable, "-m", "engines.onnx", "a/b"]
     assert (launch.vendor, flag(launch, "--precision"), launch.download[-1]) == ("cpu", "int8", "a/b")
     assert not launches([], engine="onnx", model=str(tmp_path))[0].download
-    assert launches(cards("rocm", 2), engine="onnx", provider="migraphx", gpus=[1])[0].env["HIP_VISIBLE_DEVICES"] == "1"
+    (on_amd,) = launches(cards("rocm", 2), engine="onnx", vendor="rocm", gpus=[1])
+    assert (flag(on_amd, "--provider"), on_amd.env["HIP_VISIBLE_DEVICES"]) == ("migraphx", "1")
 
 
 def test_the_best_engine_follows_the_hardware_and_the_install(host):

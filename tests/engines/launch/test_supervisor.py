@@ -190,6 +190,12 @@ async def test_the_simulated_engine_starts():
     assert not alive(pid)
 
 
+async def test_a_flag_that_our_own_engine_lacks_is_named():
+    supervisor = Supervisor(plan("sim", EngineSpec(engine="simulated", args=["--nope"]), "llama")[0], print)
+    with pytest.raises(LaunchError, match=r"sim did not start: Error: No such option.*--nope"):
+        await supervisor.start()
+
+
 def test_a_log_is_bounded_and_forgets_old_errors(monkeypatch):
     monkeypatch.setattr(log, "MAX_BYTES", 100)
     engine_log = log.Log("../odd name")
@@ -203,3 +209,13 @@ def test_a_log_is_bounded_and_forgets_old_errors(monkeypatch):
         engine_log.trim()
     assert (engine_log.path.parent.name, engine_log.path.stat().st_size) == ("logs", 0)
     assert Path(f"{engine_log.path}.1").read_bytes().endswith(b"x" * 100)
+
+
+@pytest.mark.parametrize("turns", range(5))
+async def test_a_stop_that_crosses_a_crash_is_not_lost(stage, turns):
+    await (supervisor := stage.supervise()).start()
+    await supervisor.restart("hung")
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    await asyncio.wait_for(supervisor.stop(), 20)
+    assert (supervisor.state, len(stage.pids()), stage.survivors()) == ("stopped", 2, [])
