@@ -2,7 +2,7 @@
 
 import typer
 
-from gateway.cli import doctor, engine, loadtest, serve
+from gateway.cli import doctor, engine, keys, loadtest, serve, steer
 
 app = typer.Typer(
     help="One OpenAI-compatible endpoint for NVIDIA and AMD GPUs, and a load tester that compares them.",
@@ -11,6 +11,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in serve, loadtest, doctor:
+for module in serve, loadtest, steer, doctor:
     app.add_typer(module.commands)
 app.add_typer(engine.commands, name="engine")
+app.add_typer(keys.commands, name="keys")

@@ -1,0 +1,82 @@
+"""Decides from a request's head who is calling, and whether a web page may."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+
+from gateway.access.caller import Caller
+from gateway.access.keyring import Keyring
+from gateway.access.secrets import digest
+from gateway.config import ServerConfig
+from gateway.errors import ApiError
+from gateway.http.request import Request
+
+_HOST = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d+)?")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Guard:
+    def __init__(self, keyring: Keyring, admin_token: str, server: ServerConfig) -> None:
+        self._keyring = keyring
+        self._admin_token = admin_token.encode()
+        self._on_loopback = is_loopback(server.host)  # a reload does not move the socket
+        self.configure(server)
+
+    def configure(self, server: ServerConfig) -> None:
+        self._auth = server.auth
+        self._origins = {origin.rstrip("/").lower().encode() for origin in server.cors_origins}
+        self._hosts = {host.lower() for host in server.allowed_hosts}
+        self._good_host: bytes | None = None  # the last one that passed, to spare the next request the parsing
+
+    def check_page(self, request: Request) -> None:
+        """Without keys, any page open in the user's browser could otherwise call us, or read us by DNS rebinding."""
+        headers, keyless = request.headers, not self._keyring.by_digest
+        host = headers.get(b"host", b"")
+        if host != self._good_host and keyless and self._auth and self._on_loopback:
+            self._check_host(host)
+        if origin := headers.get(b"origin"):
+            if origin.lower() in self._origins or b"*" in self._origins:
+                request.reply_headers += (
+                    b"access-control-allow-origin: %b\r\naccess-control-expose-headers: *\r\nvary: origin\r\n" % origin
+                )
+            elif (keyless or not self._auth) and origin.partition(b"://")[2] != host:
+                raise ApiError(403, "origin_not_allowed", "Pages of this origin are not in `server.cors_origins`.")
+
+    def _check_host(self, host: bytes) -> None:
+        match = _HOST.fullmatch(host.lower())
+        name = (match[1] or match[2]).decode() if match else ""
+        if not (is_loopback(name) or name in self._hosts):
+            raise ApiError(403, "host_not_allowed", "This host name is not in `server.allowed_hosts`.")
+        self._good_host = host
+
+    def authenticate(self, headers: Mapping[bytes, bytes]) -> Caller:
+        keyring = self._keyring
+        if keyring.by_digest and (caller := keyring.by_digest.get(digest(_bearer(headers)))):
+            return caller
+        if not self._auth or (self._on_loopback and not keyring.by_digest):
+            return keyring.anonymous
+        if self.is_admin(headers):
+            return keyring.admin
+        problem = "The API key is not valid." if _bearer(headers) else "Send an API key as `Authorization: Bearer KEY`."
+        raise ApiError(401, "invalid_api_key", problem, headers=b"www-authenticate: Bearer\r\n")
+
+    def is_admin(self, headers: Mapping[bytes, bytes]) -> bool:
+        return hmac.compare_digest(headers.get(b"x-admin-token") or _bearer(headers), self._admin_token)
+
+    def require_admin(self, headers: Mapping[bytes, bytes], status: int = 401) -> None:
+        if not self.is_admin(headers):
+            raise ApiError(status, "admin_token_needed", "This needs the admin token, in the `x-admin-token` header.")
+
+
+def _bearer(headers: Mapping[bytes, bytes]) -> bytes:
+    authorization = headers.get(b"authorization", b"")
+    if authorization[:7].lower() == b"bearer ":
+        return authorization[7:].strip()
+    return headers.get(b"x-api-key", b"")  # as the Anthropic SDKs send it

@@ -1,0 +1,56 @@
+"""Rate limits and the retry budget. They take the time as an argument, and do no I/O."""
+
+
+class Bucket:
+    """Holds a minute's allowance, and refills evenly."""
+
+    __slots__ = ("_header", "_level", "_measured_at", "_per_s", "limit", "untold")
+
+    def __init__(self, unit: bytes, limit: int, now: float) -> None:
+        self.limit = limit
+        self.untold = 0.0  # spent here, and not yet known to other processes
+        self._per_s = limit / 60
+        self._level = float(limit)
+        self._measured_at = now
+        self._header = b"x-ratelimit-limit-UNIT: %d\r\n" % limit
+        self._header += b"x-ratelimit-remaining-UNIT: %d\r\nx-ratelimit-reset-UNIT: %dms\r\n"
+        self._header = self._header.replace(b"UNIT", unit)
+
+    def wait_s(self, amount: float, now: float) -> float:
+        """Zero when there is enough. An amount above the limit needs a full bucket, and leaves a debt."""
+        level = self._level + (now - self._measured_at) * self._per_s
+        self._level = level = level if level < self.limit else self.limit
+        self._measured_at = now
+        return 0.0 if level >= amount else (min(amount, self.limit) - level) / self._per_s
+
+    def spend(self, amount: float) -> None:
+        """A negative amount is a refund."""
+        self._level -= amount
+        self.untold += amount
+
+    def spent_elsewhere(self, amount: float, now: float) -> None:
+        self.wait_s(0, now)
+        self._level -= amount
+
+    def headers(self) -> bytes:
+        level = self._level
+        return self._header % (level if level > 0 else 0, (self.limit - level) / self._per_s * 1000)
+
+
+class RetryBudget:
+    """Stops retries from multiplying the load on a fleet in which every engine answers with errors.
+
+    Only retries that fail again are charged. So all the requests of one dead engine can move at once.
+    """
+
+    SIZE = 10.0
+    REFILL_PER_S = 1.0
+
+    def __init__(self) -> None:
+        self._empty_at = float("-inf")
+
+    def allows(self, now: float) -> bool:
+        return (now - self._empty_at) * self.REFILL_PER_S >= 1
+
+    def charge(self, now: float) -> None:
+        self._empty_at = min(now, max(self._empty_at, now - self.SIZE / self.REFILL_PER_S) + 1 / self.REFILL_PER_S)

@@ -1,0 +1,67 @@
+"""Model lists for clients; probes and metrics for operators."""
+
+from typing import TYPE_CHECKING
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from gateway.access.guard import is_loopback
+from gateway.admin.replies import headers_of, json_response
+from gateway.fleet.model import Model
+from gateway.observe.metrics import render
+
+if TYPE_CHECKING:
+    from gateway.worker import Worker
+
+
+def public_routes(worker: "Worker") -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/v1/models", tags=["inference"])
+    async def list_models(request: Request) -> Response:
+        models = worker.relay.models_of(worker.guard.authenticate(headers_of(request)))
+        return json_response({"object": "list", "data": [_card(name, model) for name, model in models.items()]})
+
+    @routes.get("/v1/models/{name:path}", tags=["inference"])
+    async def get_model(name: str, request: Request) -> Response:
+        return json_response(_card(name, worker.relay.model_for(name, worker.guard.authenticate(headers_of(request)))))
+
+    @routes.head("/health", include_in_schema=False)
+    @routes.get("/health", tags=["operations"])
+    async def health() -> Response:
+        """The process is alive."""
+        return json_response({"status": "ok"})
+
+    @routes.head("/ready", include_in_schema=False)
+    @routes.get("/ready", tags=["operations"])
+    async def ready() -> Response:
+        """At least one model has a backend that takes traffic."""
+        is_ready = any(backend.available for model in worker.fleet.models.values() for backend in model.backends)
+        return json_response({"status": "ready" if is_ready else "no backend is available"}, 200 if is_ready else 503)
+
+    @routes.get("/metrics", tags=["operations"])
+    async def metrics(request: Request) -> Response:
+        """Prometheus metrics. Another machine needs a key or the admin token, unless auth is off."""
+        if not (request.client and is_loopback(request.client.host)):
+            worker.guard.authenticate(headers_of(request))
+        page = await render(worker.ledger, worker.census.models(this_host_only=True))
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return routes
+
+
+def _card(name: str, model: Model) -> dict[str, object]:
+    card: dict[str, object] = {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "llm-vendor-gateway",
+    }
+    serving = sorted((b for b in model.backends if not b.conflict), key=lambda backend: backend.fallback)
+    if checkpoints := [b.public_checkpoint for b in serving if b.checkpoint]:
+        card["root"] = checkpoints[0]
+    if contexts := [backend.context for backend in serving if backend.context]:
+        card["max_model_len"] = max(contexts)
+    if any(backend.card.simulated for backend in serving):
+        card["simulated"] = True
+    return card

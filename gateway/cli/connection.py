@@ -1,0 +1,135 @@
+"""How commands reach a gateway: the one that is running, or one started for them."""
+
+import asyncio
+import getpass
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from engines.client import JSON, Client
+from engines.errors import EngineUnreachable
+from engines.launch.tether import tethered
+from engines.ports import free_port
+from engines.protocol import error_message
+from gateway.access.secrets import admin_token
+from gateway.cli.errors import fail, plain_errors
+from gateway.config import load_config
+from gateway.config.sources import DEFAULT_CHECKPOINT, DEFAULT_NAME
+from gateway.errors import SetupError
+from gateway.host.record import running_gateways
+
+REMOTE_START_S = 10.0
+
+
+@dataclass(frozen=True)
+class Gateway:
+    url: str
+    admin_token: str
+
+    @property
+    def api_key(self) -> str:
+        """The admin token is good for inference too, and has no limits."""
+        return self.admin_token
+
+    def call(self, method: str, path: str, payload: object = None) -> Any:
+        """An admin call. Raises SetupError with the gateway's own words if it is refused."""
+        return asyncio.run(self._call(method, path, b"" if payload is None else msgspec.json.encode(payload)))
+
+    async def _call(self, method: str, path: str, body: bytes) -> Any:
+        headers = JSON + b"x-gateway-user: %b\r\n" % quote(_user()).encode()
+        with closing(Client(self.url, self.admin_token)) as client:
+            reply = await client.fetch(method, path, body, headers=headers, timeout_s=60)
+        if reply.status == 401:
+            raise SetupError(f"{self.url} refuses our admin token; set GATEWAY_ADMIN_TOKEN to its own")
+        if reply.status >= 300 or not reply.body.startswith(b"{"):
+            raise SetupError(error_message(reply.body))
+        return msgspec.json.decode(reply.body)
+
+
+def _user() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return f"uid-{os.getuid()}"
+
+
+def find_gateway(url: str | None = None) -> Gateway | None:
+    """At `url`, at GATEWAY_URL, or else the one that this user started last on this machine."""
+    url = url or os.environ.get("GATEWAY_URL") or next((record.url for record in running_gateways()), None)
+    if url and not url.startswith(("http://", "https://")):
+        raise SetupError(f"expected a URL such as http://127.0.0.1:8000, not {url}")
+    return Gateway(url, admin_token()) if url else None
+
+
+def running_gateway(url: str | None = None) -> Gateway:
+    return find_gateway(url) or fail("no gateway is running here; start one with `gateway serve`, or give --url")
+
+
+@contextmanager
+def started_gateway(*arguments: str, tls: bool = False, port: int | None = None) -> Iterator[Gateway]:
+    """`gateway serve ARGUMENTS` on loopback, with a state folder of its own, for as long as the block lasts."""
+    port, token = port or free_port(), secrets.token_urlsafe(32)
+    gateway = Gateway(f"{'https' if tls else 'http'}://127.0.0.1:{port}", token)
+    command = [sys.executable, "-P", "-m", "gateway", "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryDirectory() as state:
+        env = os.environ | {"GATEWAY_STATE_DIR": state, "GATEWAY_ADMIN_TOKEN": token}
+        with subprocess.Popen(tethered(command, grace_s=15), env=env, start_new_session=True) as process:
+            try:
+                _wait_for_backends(gateway, process)
+                yield gateway
+            finally:
+                process.terminate()
+                while process.returncode is None:  # a second Ctrl-C must not leave it behind
+                    with suppress(KeyboardInterrupt):
+                        process.wait()
+
+
+def _wait_for_backends(gateway: Gateway, process: "subprocess.Popen[bytes]") -> None:
+    """Launched engines have their own time limit. A remote one that stays silent is given up on."""
+    listening_at = None
+    while process.poll() is None:
+        with suppress(EngineUnreachable):
+            models = gateway.call("GET", "/admin/status")["models"].values()
+            listening_at = listening_at or time.monotonic()
+            patient = time.monotonic() - listening_at < REMOTE_START_S
+            starting = [b for model in models for b in model["backends"] if b["state"] == "starting"]
+            if not any(patient or backend["crashes"] is not None for backend in starting):
+                return
+        time.sleep(0.05)
+    raise SetupError("the gateway did not start")
+
+
+@contextmanager
+def gateway_for(model: str, config: Path | None) -> Iterator[Gateway]:
+    """The running gateway, unless there is none or a config is given: then one is started for the block."""
+    with plain_errors():
+        if config:
+            loaded = load_config(config)
+            names = [name for key, each in loaded.models.items() for name in (key, *each.aliases)]
+            if model not in names:
+                raise SetupError(f"{config} has no model {model}; it has {', '.join(names)}")
+            starting = started_gateway("--config", str(config), tls=loaded.server.tls is not None)
+        elif gateway := find_gateway():
+            yield gateway
+            return
+        elif model in (DEFAULT_NAME, DEFAULT_CHECKPOINT):
+            starting = started_gateway()
+        elif "/" in model:
+            starting = started_gateway(model)
+        else:
+            raise SetupError(
+                f"no gateway is running that could serve {model}; give --url, --backend or --config, "
+                f"a Hugging Face id to launch, or `--model {DEFAULT_NAME}` for the small default model"
+            )
+        with starting as gateway:
+            yield gateway

@@ -1,0 +1,48 @@
+"""`gateway drain` and `gateway reload`."""
+
+import time
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+from typer import Option
+
+from gateway.cli.errors import plain_errors
+
+commands = typer.Typer()
+GatewayUrl = Annotated[str | None, Option("--url", help="The gateway.  [default: GATEWAY_URL, or the local one]")]
+SPREAD_S = 0.6  # for every worker and replica to hear of a change
+
+
+@commands.command()
+def drain(
+    backend: str,
+    undo: Annotated[bool, Option("--undo", help="Give it traffic again.")] = False,
+    wait: Annotated[bool, Option(help="Return only once its last request has ended.")] = True,
+    url: GatewayUrl = None,
+) -> None:
+    """Empty a backend, as for a driver upgrade. It stays drained through restarts, until --undo."""
+    from gateway.cli.connection import running_gateway
+
+    with plain_errors():
+        gateway = running_gateway(url)
+        names = gateway.call("DELETE" if undo else "PUT", f"/admin/drains/{quote(backend, safe='')}").get("backends")
+        typer.echo(f"{backend} takes traffic again." if undo else f"{backend} gets no new requests.")
+        reported = None
+        while wait and not undo and reported != 0:
+            time.sleep(SPREAD_S)
+            models = gateway.call("GET", "/admin/status")["models"].values()
+            left = sum(each["in_flight"] for model in models for each in model["backends"] if each["name"] in names)
+            if left != reported:
+                typer.echo(f"Requests still open: {left}" if left else f"{backend} is empty.")
+            reported = left
+
+
+@commands.command()
+def reload(url: GatewayUrl = None) -> None:
+    """Have the gateway read its config again, as SIGHUP does. A bad one is refused, and the old one stays."""
+    from gateway.cli.connection import running_gateway
+
+    with plain_errors():
+        running_gateway(url).call("POST", "/admin/reload")
+    typer.echo("The config is reloaded.")

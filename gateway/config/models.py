@@ -1,0 +1,179 @@
+"""What a config may hold. docs/configuration.md is generated from the descriptions here."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+
+from engines.launch.spec import EngineSpec
+from gateway.experiments.settings import ExperimentSettings
+from gateway.routing.settings import RoutingSettings
+from loadtests.measures import Slo
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise ValueError("a name is 1 to 64 letters, digits, dots, dashes and underscores")
+    return name
+
+
+def _url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.username or parts.password:
+        raise ValueError("keep secrets out of a URL: name an environment variable instead")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]|[?#]", url):
+        raise ValueError("expected a URL such as http://gpu-a:8000")
+    return url
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("expected the name of an environment variable, not its value")
+    if not re.fullmatch(r"[!-~]+", secret(name)):
+        raise ValueError(f"the environment variable {name} is not set, or holds spaces or control characters")
+    return name
+
+
+def _placed(path: str, info: ValidationInfo) -> str:
+    return str(Path((info.context or {}).get("folder", "."), Path(path).expanduser()).absolute())
+
+
+def _existing(path: str) -> str:
+    if not Path(path).is_file():
+        raise ValueError(f"{path} is not a file")
+    return path
+
+
+def _each_once(what: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"the {what} {name} is used twice")
+
+
+def secret(variable: str) -> str:
+    return os.environ.get(variable, "").strip()  # a secret made from a file often ends in a newline
+
+
+Name = Annotated[str, AfterValidator(_name)]
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+Url = Annotated[str, AfterValidator(_url)]
+Variable = Annotated[str, AfterValidator(_variable)]
+NewFile = Annotated[str, AfterValidator(_placed)]
+File = Annotated[NewFile, AfterValidator(_existing)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class BackendConfig(EngineSpec):
+    name: Name = Field(description="Shown in `x-gateway-backend`, metrics and reports.")
+    url: Url | None = Field(None, description="An engine that is already running, with or without `/v1`.")
+    served_name: str | None = Field(None, description="The engine's own name for the model, if it serves several.")
+    api_key_env: Variable | None = Field(None, description="The environment variable that holds the engine's key.")
+    ca_file: File | None = Field(None, description="The authority that signed the engine's TLS certificate.")
+    discover: bool = Field(False, description="Make a backend of every address that the URL's host resolves to.")
+    arm: Name | None = Field(None, description="The backend's side in a split. Default: its vendor.")
+    fallback: bool = Field(False, description="Take traffic only when the other backends are down.")
+    price_per_hour: float | None = Field(None, ge=0, allow_inf_nan=False, description="For cost figures and routing.")
+    max_concurrency: int | None = Field(None, ge=1, description="The most requests that one process sends at once.")
+    gpu_metrics_url: Url | None = Field(None, description="Its dcgm-exporter or AMD device metrics exporter.")
+    stall_timeout_s: float = Field(20, gt=0, description="An engine with work but no progress for this long is hung.")
+
+    @property
+    def api_key(self) -> str | None:
+        return secret(self.api_key_env) if self.api_key_env else None
+
+    @model_validator(mode="after")
+    def _is_remote_or_launched(self) -> Self:
+        if (self.url is None) == (self.engine is None):
+            raise ValueError("a backend needs either `url`, or `engine` and `model`")
+        for option in "served_name", "api_key_env", "ca_file", "discover":
+            if self.engine and getattr(self, option):
+                raise ValueError(f"`{option}` goes with `url`, not with `engine`")
+        return self
+
+
+class ModelConfig(ExperimentSettings):
+    backends: list[BackendConfig] = Field(min_length=1, description="The engines that serve the model.")
+    aliases: list[ModelName] = Field([], description="More names that clients may use.")
+    slo: Slo | None = Field(None, description="Latency limits. Load that would break them is refused early.")
+    routing: RoutingSettings = Field(RoutingSettings(), description="The policy and the queue.")
+    max_moves: int = Field(2, ge=0, le=10, description="How often one request may leave a backend that failed it.")
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        _each_once("backend name", (backend.name for backend in self.backends))
+        # The vendor of a launched engine is not known until it is planned.
+        detected = {"simulated": {"simulated"}, "vllm": {"cuda", "rocm", "cpu"}, "onnx": {"cuda", "rocm", "cpu"}}
+        arms: set[str] = set()
+        for backend in self.backends:
+            named = backend.arm or backend.vendor
+            arms |= {named} if named else detected.get(backend.engine or "", {backend.name})
+        self.check_arms(arms)
+        return self
+
+
+class KeyRights(Section):
+    models: list[ModelName] | None = Field(None, description="The models that the key may use. Default: all.")
+    priority: int = Field(0, description="In a queue, higher goes first.")
+    tenant: Name | None = Field(None, description="Keys of one tenant share a prefix cache and stored responses.")
+    requests_per_minute: int | None = Field(None, ge=1, description="The key's request limit.")
+    tokens_per_minute: int | None = Field(None, ge=1, description="Its limit on input plus output tokens.")
+    max_concurrency: int | None = Field(None, ge=1, description="The most requests that it may have open.")
+
+
+class KeyConfig(KeyRights):
+    name: Name = Field(description="Shown in usage totals and logs.")
+    key_env: Variable | None = Field(None, description="The environment variable that holds the key.")
+    sha256: str | None = Field(None, pattern="^[0-9a-f]{64}$", description="The key's SHA-256 digest, in hex.")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.key_env is None) == (self.sha256 is None):
+            raise ValueError("a key needs either `key_env` or `sha256`")
+        return self
+
+
+class TlsConfig(Section):
+    cert_file: File = Field(description="The certificate chain, in PEM.")
+    key_file: File = Field(description="Its private key.")
+
+
+class ServerConfig(Section):
+    host: str = Field("127.0.0.1", description="The address to listen on. Any but loopback needs keys or `auth: off`.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    workers: int = Field(1, ge=1, le=256, description="How many processes serve.")
+    tls: TlsConfig | None = Field(None, description="Serve HTTPS.")
+    redis_url_env: Variable | None = Field(None, description="The variable with the URL of the replicas' Redis.")
+    access_log: NewFile | None = Field(None, description="A file for one JSON line a request, without prompts.")
+    auth: bool = Field(True, description="`off` lets anyone who can reach the port use every model.")
+    cors_origins: list[str] = Field([], description="Web origins whose pages may call the gateway, or `*`.")
+    allowed_hosts: list[str] = Field([], description="Host names, besides loopback's, to answer without keys.")
+    share_prefix_cache: bool = Field(False, description="Let tenants reuse each other's cached prompts.")
+    max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
+    silence_timeout_s: float = Field(1800, gt=0, description="How long a working engine may leave a request silent.")
+    drain_timeout_s: float = Field(300, ge=0, description="How long open requests get to finish at shutdown.")
+
+
+class Config(Section):
+    format: Literal[1] = Field(1, description="The version of this file's format.")
+    models: dict[ModelName, ModelConfig] = Field(description="Each model, by the name that clients use.")
+    server: ServerConfig = Field(ServerConfig(), description="Listening, access and limits.")
+    keys: list[KeyConfig] = Field([], description="API keys, besides those made by `gateway keys create`.")
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        names = [name for key, model in self.models.items() for name in (key, *model.aliases)]
+        _each_once("model name or alias", names)
+        _each_once("key name", (key.name for key in self.keys))
+        _each_once("launched backend name", (b.name for m in self.models.values() for b in m.backends if b.engine))
+        for key in self.keys:
+            if unknown := set(key.models or ()) - set(names):
+                raise ValueError(f"the key {key.name} allows {', '.join(sorted(unknown))}, which is not a model")
+        return self

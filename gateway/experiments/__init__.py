@@ -1,0 +1,1 @@
+"""Live comparisons between the arms of a model."""

@@ -1,0 +1,115 @@
+"""The fleet as operators see it, with the requests that other processes have in flight."""
+
+import msgspec
+
+from engines.gpus.reading import GpuReading
+from engines.load import EngineLoad
+from gateway.fleet.backend import Backend
+from gateway.fleet.fleet import Fleet
+from gateway.state.gossip import Gossip
+
+
+class BackendStatus(msgspec.Struct):
+    name: str
+    vendor: str | None
+    arm: str
+    state: str  # up, down, draining or starting
+    problem: str | None
+    fallback: bool
+    checkpoint: str | None
+    engine: str | None
+    version: str | None
+    precision: str | None
+    provider: str | None
+    context: int | None
+    simulated: bool
+    price_per_hour: float | None
+    in_flight: int
+    crashes: int | None  # None for an engine that we did not launch
+    load: EngineLoad | None
+    gpus: list[GpuReading]
+    learned: dict[str, float]
+
+    @property
+    def is_up(self) -> bool:
+        return self.state == "up"
+
+    @property
+    def is_draining(self) -> bool:
+        return self.state == "draining"
+
+
+class ModelStatus(msgspec.Struct):
+    aliases: list[str]
+    slo: dict[str, float | None] | None
+    queued: int
+    backends: list[BackendStatus]
+
+
+class _Work(msgspec.Struct):
+    host: str
+    queued: dict[str, int]
+    in_flight: dict[str, dict[str, int]]  # by model and backend
+
+
+class Census:
+    def __init__(self, fleet: Fleet, gossip: Gossip) -> None:
+        self._fleet, self._gossip = fleet, gossip
+        self._others: dict[str, _Work] = {}
+        gossip.join("work", lambda now: msgspec.msgpack.encode(self._own_work()), self._hear)
+
+    def models(self, this_host_only: bool = False) -> dict[str, ModelStatus]:
+        others = (work for work in self._others.values() if not this_host_only or work.host == self._gossip.host)
+        works = [self._own_work(), *others]
+        return {
+            name: ModelStatus(
+                aliases=model.config.aliases,
+                slo=model.config.slo.model_dump() if model.config.slo else None,
+                queued=sum(work.queued.get(name, 0) for work in works),
+                backends=[
+                    _status(
+                        backend,
+                        sum(work.in_flight.get(name, {}).get(backend.name, 0) for work in works),
+                        model.scheduler.describe(backend),
+                    )
+                    for backend in model.backends
+                ],
+            )
+            for name, model in self._fleet.models.items()
+        }
+
+    def _own_work(self) -> _Work:
+        models = self._fleet.models
+        in_flight = {name: {b.name: len(b.work) for b in model.backends if b.work} for name, model in models.items()}
+        return _Work(self._gossip.host, {name: model.scheduler.queued for name, model in models.items()}, in_flight)
+
+    def _hear(self, member: str, news: bytes | None, now: float) -> None:
+        if news is None:
+            self._others.pop(member, None)
+        else:
+            self._others[member] = msgspec.msgpack.decode(news, type=_Work)
+
+
+def _status(backend: Backend, in_flight: int, learned: dict[str, float]) -> BackendStatus:
+    card, config = backend.card, backend.config
+    return BackendStatus(
+        name=backend.name,
+        vendor=backend.place.vendor,
+        arm=backend.arm,
+        state=backend.state,
+        problem=backend.problem,
+        fallback=backend.fallback,
+        checkpoint=backend.checkpoint,
+        engine=config.engine or card.owned_by or None,
+        version=backend.version,
+        precision=card.precision or config.precision,
+        provider=card.provider,
+        context=backend.context,
+        simulated=card.simulated or config.engine == "simulated",
+        price_per_hour=backend.price_per_hour,
+        in_flight=in_flight,
+        crashes=backend.crashes if config.engine else None,
+        load=backend.load,
+        gpus=backend.gpus,
+        learned=learned,
+    )

@@ -1,0 +1,79 @@
+"""Finds an engine that has hung while its health check still passes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+
+from engines.errors import ReplyBroken
+from engines.launch.errors import LaunchError
+from engines.launch.probe import gives_output
+from gateway.fleet.backend import Backend
+
+# How slowly a prompt may be read before its silence counts. Engines that interleave prefill with
+# decoding keep their open answers moving, so silence in those is given less benefit of the doubt.
+PREFILL_BYTES_PER_S = 2_000
+PREFILL_BYTES_PER_S_WHILE_ANSWERING = 20_000
+RECOVERY_TIMEOUT_S = 30.0
+
+
+class Watchdog:
+    """Progress is any output, any change in the engine's counters, or an answer to a one-token probe."""
+
+    def __init__(self, backend: Backend, restart: Callable[[str], Awaitable[None]]) -> None:
+        self._backend = backend
+        self._restart = restart
+        self._probe: asyncio.Task[None] | None = None
+        self._stalled_s = 0.0
+        self._looked_at = monotonic()
+
+    async def look(self) -> None:
+        backend, now = self._backend, monotonic()
+        # A pause of our own process is not the engine's fault.
+        elapsed_s, self._looked_at = min(now - self._looked_at, 2.0), now
+        if backend.hung:
+            await self._try_recovery()
+            return
+        limit_s = backend.config.stall_timeout_s
+        advanced = [work.moved_on(now, limit_s) for work in list(backend.work)]
+        answered = self._probe is not None and self._probe.done()
+        if any(advanced) or backend.progressed or answered:
+            self.stop()
+        elif backend.work or self._probe:
+            self._stalled_s += elapsed_s
+            if self._stalled_s >= limit_s + self._prefill_allowance_s() and self._probe:
+                self._declare_hung()
+            elif self._stalled_s >= limit_s / 4 and self._probe is None:
+                self._probe = asyncio.create_task(self._ask())
+
+    def stop(self) -> None:
+        if self._probe:
+            self._probe.cancel()
+        self._probe, self._stalled_s, self._backend.progressed = None, 0.0, False
+
+    def _prefill_allowance_s(self) -> float:
+        work = self._backend.work
+        rate = PREFILL_BYTES_PER_S_WHILE_ANSWERING if any(w.is_answering for w in work) else PREFILL_BYTES_PER_S
+        return min(300.0, max((w.prompt_bytes for w in work if not w.is_answering), default=0) / rate)
+
+    def _declare_hung(self) -> None:
+        backend, cause = self._backend, f"it made no progress for {self._stalled_s:.0f} s"
+        self.stop()
+        backend.hung = True
+        backend.went_down(cause)
+        for work in list(backend.work):
+            if work in backend.work:
+                work.on_failure(ReplyBroken(cause))
+
+    async def _try_recovery(self) -> None:
+        try:
+            await asyncio.wait_for(self._ask(), RECOVERY_TIMEOUT_S)
+        except TimeoutError:
+            await self._restart("it hangs")
+        else:
+            self._backend.hung = False  # whether it is also well is for the health check to say
+
+    async def _ask(self) -> None:
+        """Returns on any answer. A refusal shows life too: the engine is busy, or has a task that we cannot probe."""
+        with suppress(LaunchError):
+            await gives_output(self._backend.client, self._backend.card.id, timeout_s=3600)

@@ -1,0 +1,73 @@
+"""Turns the config into a plan for the workers, and does so again on each reload."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from gateway.config import Config
+from gateway.config.sources import Source
+from gateway.errors import SetupError
+from gateway.host.engines import Engines
+from gateway.host.plan import EngineState, Plan
+
+FIXED_AT_START = ("host", "port", "workers", "tls", "redis_url_env", "access_log")
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Host:
+    plan: Plan
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.engines = Engines()
+        self.loop = asyncio.get_running_loop()
+        self._reloading = asyncio.Lock()
+
+    async def start(self, config: Config) -> None:
+        self.plan = Plan(0, config, await self.engines.configure(config))
+        await self.engines.until_usable(config)
+
+    async def reload(self) -> None:
+        """Raises SetupError, and keeps the old config, if the new one is not right."""
+        async with self._reloading:
+            config, before = await self.source.load(), self.plan.config
+            if self.source.poll and config == before:
+                return
+            for key in FIXED_AT_START:
+                if getattr(config.server, key) != getattr(before.server, key):
+                    raise SetupError(f"`server.{key}` changes only with a restart")
+            self.plan = Plan(self.plan.revision + 1, config, await self.engines.configure(config))
+
+    async def reload_or_log(self) -> None:
+        try:
+            await self.reload()
+        except SetupError as error:
+            log.error(f"the config was not reloaded, and the old one stays: {error}")
+
+
+class Desk:
+    """What a worker may ask of its host. Its methods block; a worker in another process calls them by proxy."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._name = secrets.token_hex(6)
+
+    def name(self) -> str:
+        return self._name
+
+    def news(self, known_revision: int) -> tuple[Plan | None, dict[str, EngineState]]:
+        plan = self._host.plan
+        return (None if plan.revision == known_revision else plan), self._host.engines.states()
+
+    def reload(self) -> None:
+        self._run(self._host.reload())
+
+    def restart(self, engine: str, reason: str) -> None:
+        self._run(self._host.engines.restart(engine, reason))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._host.loop).result()

@@ -1,0 +1,85 @@
+"""`gateway serve`, from the config to the last engine's exit."""
+
+import asyncio
+import logging
+import signal
+from contextlib import closing
+
+from engines.paths import state_dir
+from gateway.access.guard import is_loopback
+from gateway.access.keyring import known_keys
+from gateway.access.secrets import admin_token
+from gateway.config import Config
+from gateway.config.sources import Source
+from gateway.errors import SetupError
+from gateway.host.host import Desk, Host
+from gateway.host.record import local_url, recorded
+from gateway.host.signals import Stop
+from gateway.host.sockets import allow_many_files, bind
+from gateway.state.settings import Settings
+from gateway.state.sqlite import SqliteStore
+from gateway.tasks import every, first_of
+
+POLL_SOURCE_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+async def serve(source: Source, log_level: str) -> None:
+    stop, host, hangup = Stop(), Host(source), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    config = await source.load()
+    admin_token()
+    await _refuse_open_door(config)
+    allow_many_files()
+    sockets = bind(config.server)
+    try:
+        await first_of(host.start(config), stop.gently.wait())
+        if stop.gently.is_set():
+            return
+        if len(sockets) == 1:
+            from gateway.worker import Worker
+
+            serving = (await Worker.create(Desk(host), None)).serve(sockets[0], stop)
+        else:
+            from gateway.host.workers import run_workers
+
+            serving = run_workers(Desk(host), sockets, stop, log_level)
+        log.info(f"serving {_models(config)} on {local_url(config.server)}/v1")
+        with recorded(config.server):
+            await first_of(serving, _reload_when_asked(host, hangup))
+    finally:
+        await host.engines.stop()
+
+
+async def _refuse_open_door(config: Config) -> None:
+    server = config.server
+    if (
+        is_loopback(server.host) or not server.auth or server.redis_url_env
+    ):  # keys in Redis are checked for each request
+        return
+    with closing(SqliteStore(state_dir())) as store:
+        settings = await Settings.read(store)
+    if not known_keys(config, settings):
+        raise SetupError(
+            f"{server.host} can be reached from other machines, and there are no API keys. "
+            "Make one with `gateway keys create NAME`, set GATEWAY_API_KEY, or turn auth off with --no-auth."
+        )
+
+
+async def _reload_when_asked(host: Host, hangup: asyncio.Event) -> None:
+    async def reload() -> None:
+        if not host.source.poll:
+            await hangup.wait()
+            hangup.clear()
+        await host.reload_or_log()
+
+    await every(POLL_SOURCE_S if host.source.poll else 0, reload)
+
+
+def _models(config: Config) -> str:
+    described = []
+    for name, model in config.models.items():
+        checkpoints = {backend.model for backend in model.backends if backend.model} - {name}
+        described.append(f"{name} ({', '.join(sorted(checkpoints))})" if checkpoints else name)
+    return ", ".join(described) or "no model yet"

@@ -1,0 +1,39 @@
+"""The sockets that clients connect to."""
+
+import resource
+import socket
+from contextlib import suppress
+
+from gateway.config import ServerConfig
+from gateway.errors import SetupError
+
+
+def bind(server: ServerConfig) -> list[socket.socket]:
+    """One for each worker, so that the kernel spreads connections evenly. Each worker listens when it is ready."""
+    try:
+        alone = _bound(server, shared=False)  # sharing would hide that another gateway has the port
+        if server.workers == 1:
+            return [alone]
+        alone.close()
+        return [_bound(server, shared=True) for _ in range(server.workers)]
+    except OSError as error:
+        raise SetupError(f"cannot listen on {server.host}:{server.port}: {error.strerror}") from None
+
+
+def _bound(server: ServerConfig, shared: bool) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in server.host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        listener.bind((server.host, server.port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def allow_many_files() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536) if hard == resource.RLIM_INFINITY else hard, hard))

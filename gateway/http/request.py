@@ -1,0 +1,77 @@
+"""One request from a client, and the means to answer it."""
+
+import asyncio
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Protocol
+
+from engines.client import JSON, Headers
+from gateway.errors import ApiError
+
+if TYPE_CHECKING:
+    from gateway.http.connection import Connection
+
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _PHRASES.get(code, b"")) for code in range(200, 1000)}
+
+
+class Listener(Protocol):
+    """Whoever is working on a request's answer."""
+
+    def client_left(self) -> None: ...
+    def end_with(self, error: ApiError, /) -> None: ...
+    def client_is_slow(self, slow: bool, /) -> None: ...
+
+
+class Request:
+    id = b""
+    body = b""
+    reply_headers = b""  # whole lines that every answer to this request carries
+    listener: Listener | None = None
+    chunked = True
+
+    def __init__(
+        self, connection: "Connection", method: bytes, target: bytes, headers: Headers, keep_alive: bool
+    ) -> None:
+        self.connection = connection
+        self.transport: asyncio.Transport = connection.transport
+        self.method = method
+        self.path, _, self.query = target.partition(b"?")
+        self.headers = headers
+        self.keep_alive = keep_alive
+
+    def respond(self, status: int, headers: bytes, body: bytes) -> None:
+        self.write(self.head(status, headers, b"content-length: %d\r\n" % len(body), body))
+        self.connection.answered(self)
+
+    def refuse(self, error: ApiError, headers: bytes = b"") -> None:
+        body = error.body(typed=self.path.startswith(b"/v1/messages"))
+        self.respond(error.status, JSON + error.headers + headers, body)
+
+    def begin_stream(self, status: int, headers: bytes, data: bytes) -> None:
+        if self.connection.speaks_http_10():
+            self.chunked = self.keep_alive = False
+            self.write(self.head(status, headers, b"", data))
+        else:
+            self.write(self.head(status, headers, b"transfer-encoding: chunked\r\n", _chunk(data)))
+
+    def send(self, data: bytes) -> None:
+        """`data` is never empty: an empty chunk would end the stream."""
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
+
+    def end_stream(self, data: bytes = b"") -> None:
+        self.write(_chunk(data) + b"0\r\n\r\n" if self.chunked else data)
+        self.connection.answered(self)
+
+    def head(self, status: int, headers: bytes, framing: bytes, body: bytes) -> bytes:
+        ending = b"connection: keep-alive\r\n\r\n" if self.keep_alive else b"connection: close\r\n\r\n"
+        body = b"" if self.method == b"HEAD" else body
+        return b"".join((_STATUS_LINES[status], self.reply_headers, headers, framing, ending, body))
+
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+
+def _chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""

@@ -1,0 +1,201 @@
+"""One backend's try at a request: sends it, and passes the reply to the client as it arrives."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from engines.client import Headers, Transfer
+from engines.errors import EngineError, ReplyBroken
+from gateway.fleet.backend import Backend
+from gateway.relay.completions import CompletionStream
+from gateway.relay.endpoints import RESPONSES
+from gateway.relay.faults import ErrorReply, Silence
+from gateway.relay.replies import MAX_HELD_BYTES, BulkReply, read_reply
+from gateway.relay.resume import plan_continuation
+from gateway.relay.stored import seal_ids
+from gateway.relay.streams import EventStream
+
+if TYPE_CHECKING:
+    from gateway.relay.exchange import Exchange
+
+MAX_PREAMBLE_BYTES = 1024 * 1024
+PATIENCE = 15  # times the stall timeout, for a stream that cannot move from an engine that seems to be at work
+_EVENT_STREAM = (
+    b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
+)
+
+
+class Attempt:
+    """Ends by calling the exchange's `answered` or `failed`, unless the exchange drops it first."""
+
+    __slots__ = (
+        *("_content_type", "_held", "_planning", "_seen", "_silent_since", "_status", "_stream", "_transfer"),
+        *("backend", "exchange"),
+    )
+
+    def __init__(self, exchange: "Exchange", backend: Backend, now: float) -> None:
+        self.exchange, self.backend = exchange, backend
+        self._transfer: Transfer | None = None
+        self._planning: asyncio.Task[None] | None = None
+        self._stream: EventStream | None = None
+        self._held: bytes | bytearray = b""  # what has come, and the client has not been sent
+        self._seen = 0
+        self._silent_since = now
+        backend.work.add(self)
+        if isinstance(exchange.stream, CompletionStream):
+            self._planning = asyncio.create_task(self._resume(exchange.stream))
+        else:
+            self._send(exchange.call.body_for(backend.served_name))
+
+    def drop(self) -> None:
+        """Closing the connection makes the engine abort."""
+        self.backend.work.discard(self)
+        if self._transfer:
+            self._transfer.cancel()
+            self._transfer = None
+        if self._planning:
+            self._planning.cancel()
+
+    def _send(self, body: bytes) -> None:
+        exchange = self.exchange
+        call = exchange.call
+        self._transfer = self.backend.client.send(call.method, call.path, body, self, exchange.engine_headers)
+
+    async def _resume(self, stream: CompletionStream) -> None:
+        try:
+            body, splice = await plan_continuation(stream, self.backend, not self.exchange.diverged)
+        except EngineError as error:
+            self.on_failure(error)
+            return
+        stream.continue_with(splice)
+        if body is None:
+            self._finish(stream, stream.finish("length", splice.usage))
+        else:
+            self._send(body)
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status = status
+        self._content_type = content_type = headers.get(b"content-type", b"application/json")
+        if status == 200 and content_type.startswith(b"text/event-stream"):
+            exchange = self.exchange
+            if exchange.stream:
+                self._stream = exchange.stream
+                self.pause(exchange.request.connection.slow)
+            elif exchange.call.endpoint.is_completion:
+                self._stream = CompletionStream(exchange.call)
+            else:
+                self._stream = EventStream(exchange.call, self._sealed if exchange.call.endpoint is RESPONSES else None)
+
+    def on_data(self, data: bytes) -> None:
+        stream = self._stream
+        if stream is None:
+            self._hold(data)
+        elif events := stream.shortcut(data):
+            exchange = self.exchange
+            exchange.chunks += 1
+            exchange.request.send(events)
+        else:
+            self._relay(stream, stream.feed(data))
+
+    def _hold(self, data: bytes) -> None:
+        if not self._held:
+            self._held = data
+            return
+        if isinstance(self._held, bytes):
+            self._held = bytearray(self._held)
+        self._held += data
+        if len(self._held) > MAX_HELD_BYTES:
+            if self._status >= 300 or self.exchange.stream:
+                self.on_failure(ReplyBroken("the reply is too large"))
+                return
+            self._stream = stream = BulkReply(self.exchange.call)
+            data, self._held = bytes(self._held), b""
+            self._relay(stream, stream.feed(data))
+
+    def _relay(self, stream: EventStream, events: bytes) -> None:
+        exchange = self.exchange
+        if stream.outputs:
+            exchange.made_output(stream.outputs)
+        if exchange.stream:
+            if events:
+                exchange.request.send(events)
+        else:
+            # Until the first output the client has been sent nothing, so any backend can still start afresh.
+            self._held += events
+            if stream.outputs or stream.done or len(self._held) > MAX_PREAMBLE_BYTES:
+                exchange.stream, events, self._held = stream, bytes(self._held), b""
+                headers = self._own_headers() if isinstance(stream, BulkReply) else _EVENT_STREAM + self.backend.headers
+                exchange.request.begin_stream(self._status, headers, events)
+        if stream.failure:
+            self.on_failure(stream.failure)
+
+    def on_end(self) -> None:
+        self._transfer = None
+        exchange = self.exchange
+        if self._stream:
+            self._stream.ended()
+            self.on_failure(ReplyBroken("the stream ended before the answer did"))
+        elif self._status >= 300:
+            exchange.failed(ErrorReply(self._status, bytes(self._held)))
+        elif exchange.stream:
+            exchange.failed(ReplyBroken("the continuation is not a stream"))
+        else:
+            body, usage = bytes(self._held), None
+            if body and self._content_type.startswith(b"application/json"):
+                try:
+                    body, usage = read_reply(body, exchange.call)
+                except EngineError as error:
+                    exchange.failed(error)
+                    return
+            if exchange.call.endpoint is RESPONSES:
+                body = self._sealed(body)
+            exchange.request.respond(self._status, self._own_headers(), body)
+            exchange.answered(self._status, usage)
+
+    def on_failure(self, error: EngineError) -> None:
+        stream = self.exchange.stream
+        if stream and stream.complete:
+            self._finish(stream)
+        else:
+            self.exchange.failed(error)
+
+    def _finish(self, stream: EventStream, events: bytes = b"") -> None:
+        self.exchange.request.end_stream(events + stream.closing())
+        self.exchange.answered(200, stream.usage)
+
+    def _own_headers(self) -> bytes:
+        return b"content-type: %b\r\n%b" % (self._content_type, self.backend.headers)
+
+    def _sealed(self, reply: bytes) -> bytes:
+        return seal_ids(reply, self.exchange.caller, self.exchange.model, self.backend)
+
+    def pause(self, paused: bool) -> None:
+        if self._transfer and self._stream:
+            self._transfer.pause() if paused else self._transfer.resume()
+
+    @property
+    def is_answering(self) -> bool:
+        return self.exchange.chunks > 0
+
+    @property
+    def prompt_bytes(self) -> int:
+        return self.exchange.prompt_bytes
+
+    def moved_on(self, now: float, stall_s: float) -> bool:
+        exchange = self.exchange
+        mark = exchange.chunks + (0 if self._stream else len(self._held))
+        advanced, self._seen = mark != self._seen, mark
+        if advanced or exchange.request.connection.slow:
+            self._silent_since = now
+        silent_s = now - self._silent_since
+        if silent_s >= stall_s and silent_s >= self._tolerated_silence_s(stall_s):
+            self.on_failure(Silence(f"it sent nothing for {silent_s:.0f} s"))
+        return advanced
+
+    def _tolerated_silence_s(self, stall_s: float) -> float:
+        """An engine may hold a tool call back until it is whole, or pause an answer for lack of memory."""
+        exchange, load = self.exchange, self.backend.load
+        if not self.is_answering:
+            return exchange.relay.silence_timeout_s
+        has_tools = "tools" in exchange.needs
+        at_work = bool(load.running or load.waiting) if load else has_tools
+        return PATIENCE * stall_s if at_work and (has_tools or not exchange.could_move()) else stall_s

@@ -1,0 +1,169 @@
+"""Follows a streamed chat or text completion, and keeps the text so far in case it must continue elsewhere."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from engines import sse
+from engines.errors import ReplyBroken
+from engines.protocol import FAILED_FINISHES, Choice, Usage
+from gateway.errors import ApiError
+from gateway.relay.bodies import decode_fields, encode
+from gateway.relay.endpoints import CHAT
+from gateway.relay.splice import Splice
+from gateway.relay.streams import EventStream, reported_error
+
+MAX_TEXT_BYTES = 4 * 1024 * 1024
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?"((?:[^"\\]++|\\.)++)"')
+_NO_SHAPE = b"\0"
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    id: str | None = None
+    created: int | None = None
+    model: str | None = None
+    choices: tuple[Choice, ...] = ()
+    usage: Usage | UnsetType | None = UNSET
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class CompletionStream(EventStream):
+    first: _Chunk | None = None
+    splice: Splice | None = None
+    finish_reason: str | None = None
+    unsafe: str | None = None  # why it cannot continue elsewhere
+    _usage_sent = False
+    _text: bytearray | None = None  # still JSON-escaped
+    # Successive chunks differ only in their text. These are the bytes around it, as received and as sent.
+    _head = _tail = _NO_SHAPE
+    _edited_shape: tuple[bytes, bytes] | None = None
+
+    @property
+    def text(self) -> str:
+        return msgspec.json.decode(b'"%b"' % bytes(self._text or b""), type=str)
+
+    @property
+    def complete(self) -> bool:
+        if self.done:
+            return True
+        has_all_choices = self.finish_reason is not None and not self.call.has_many_choices()
+        return has_all_choices and (self.usage is not None or not self.call.wants_usage)
+
+    def shortcut(self, data: bytes) -> bytes | None:
+        head, tail, text = self._head, self._tail, self._text
+        if text is None or not (data.startswith(head) and data.endswith(tail)):
+            return None
+        piece = data[len(head) : -len(tail)]
+        if 34 in piece or len(text) > MAX_TEXT_BYTES:  # with no quote in it, it can only be the inside of one string
+            return None
+        text += piece
+        return piece.join(self._edited_shape) if self._edited_shape else data
+
+    def feed(self, data: bytes) -> bytes:
+        self._head = _NO_SHAPE
+        sent = super().feed(data)
+        if self.done or not data.endswith(self._tail):  # what follows may be the rest of an event
+            self._head = _NO_SHAPE
+        return sent
+
+    def continue_with(self, splice: Splice | None) -> None:
+        """The next bytes come from another engine."""
+        self.splice, self.failure, self._head, self._splitter = splice, None, _NO_SHAPE, sse.EventSplitter()
+
+    def finish(self, reason: str, usage: Usage) -> bytes:
+        """End an answer that needs no more tokens. Returns the event that says so, unless that has been sent."""
+        ending: dict[str, object] = {"delta": {}} if self.call.endpoint is CHAT else {"text": ""}
+        event = self._event(choices=[{"index": 0, **ending, "logprobs": None, "finish_reason": reason}])
+        finished, self.finish_reason, self.usage = self.finish_reason, self.finish_reason or reason, usage
+        return b"" if finished else event
+
+    def closing(self) -> bytes:
+        if self.done:
+            return b""
+        events = sse.encode(sse.DONE)
+        if self.usage and self.call.wants_usage and not self._usage_sent:
+            tokens_in, tokens_out = self.usage.tokens_in, self.usage.tokens_out
+            usage = {
+                "prompt_tokens": tokens_in,
+                "completion_tokens": tokens_out,
+                "total_tokens": tokens_in + tokens_out,
+            }
+            events = self._event(choices=[], usage=usage) + events
+        return events
+
+    def error_event(self, error: ApiError) -> bytes:
+        return sse.encode(error.body())
+
+    def _event(self, **fields: object) -> bytes:
+        first = self.first or _Chunk()
+        kind = "chat.completion.chunk" if self.call.endpoint is CHAT else "text_completion"
+        head = {"id": first.id, "object": kind, "created": first.created, "model": self.call.model}
+        return sse.encode(encode(head | fields))
+
+    def _read(self, received: bytes) -> bytes | None:
+        self._head = _NO_SHAPE
+        splice = self.splice
+        seamless = splice is None or splice.is_past_the_seam
+        payload = splice.edit(received) if splice else received
+        if payload is None:
+            return None
+        try:
+            chunk = _decode(payload)
+        except msgspec.ValidationError:
+            self.unsafe, self.outputs = "its chunks have an unknown shape", self.outputs + 1
+            return payload
+        if chunk.error:
+            raise reported_error(chunk.error)
+        self.first = self.first or chunk
+        has_text = [self._note(choice) for choice in chunk.choices] == [True]
+        if splice and splice.stopped:
+            self.usage, self.failure = splice.usage, ReplyBroken("a stop string lay across the seam")
+        hides_usage = chunk.usage is not UNSET and not self.call.wants_usage
+        if chunk.usage:
+            self.usage, self._usage_sent = chunk.usage, not chunk.choices
+            if hides_usage and not chunk.choices:
+                return None
+        if hides_usage or chunk.model not in (None, self.call.model):
+            fields = decode_fields(payload)
+            fields["model"] = self.call.model_json
+            if hides_usage:
+                del fields["usage"]
+            payload = encode(fields)
+        if has_text and seamless and not chunk.usage:
+            self._learn_shape(received, payload)
+        return payload
+
+    def _note(self, choice: Choice) -> bool:
+        """Whether it is output and nothing else."""
+        if choice.finish_reason in FAILED_FINISHES:
+            raise ReplyBroken(f"the engine gave up on the request ({choice.finish_reason})")
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        if not choice.has_output:
+            return False
+        self.outputs += 1
+        delta = choice.delta
+        if self._text is None or len(self._text) > MAX_TEXT_BYTES:
+            self.unsafe = self.unsafe if self._text is None else "its text is too long to keep"
+            self._text = bytearray()
+        self._text += encode((delta.content if delta else choice.text) or "")[1:-1]
+        if delta and delta.tool_calls:
+            self.unsafe = "a tool call had begun"
+            return False
+        if delta and (delta.reasoning or delta.reasoning_content):
+            self.unsafe = "the model's reasoning had begun"
+        return choice.finish_reason is None
+
+    def _learn_shape(self, received: bytes, sent: bytes) -> None:
+        found = _TEXT.search(received)
+        if found and 10 not in received and (kept := found if sent is received else _TEXT.search(sent)):
+            self._head, self._tail = _around(found)
+            self._edited_shape = None if sent is received else _around(kept)
+
+
+def _around(found: re.Match[bytes]) -> tuple[bytes, bytes]:
+    return b"data: " + found.string[: found.start(1)], found.string[found.end(1) :] + sse.END

@@ -1,0 +1,71 @@
+"""What each way of failing means: whose fault it is, whether to try elsewhere, and what the client is told."""
+
+import enum
+
+from engines.errors import EngineError, EngineUnreachable, RequestRefused
+from gateway.errors import ApiError, retry_after
+from gateway.relay.call import Call
+from gateway.relay.replies import EngineApiError
+from gateway.routing.job import Refusal
+
+
+class Fault(enum.Enum):
+    REQUEST = enum.auto()  # any engine would refuse it
+    ELSEWHERE = enum.auto()  # this engine does not do that; another may
+    BUSY = enum.auto()
+    UNCLEAR = enum.auto()  # an error status: the engine's fault only if another engine then succeeds
+    UNREACHABLE = enum.auto()
+    BROKEN = enum.auto()
+
+
+class Silence(EngineError):
+    """The engine sends nothing for this request, though it works on others."""
+
+
+class ErrorReply(RequestRefused):
+    def __init__(self, status: int, body: bytes) -> None:
+        super().__init__(status, "")
+        self.body = body
+
+
+def fault_of(error: EngineError) -> Fault:
+    if not isinstance(error, RequestRefused):
+        return Fault.UNREACHABLE if isinstance(error, EngineUnreachable) else Fault.BROKEN
+    if error.status in (404, 405, 501):
+        return Fault.ELSEWHERE
+    if error.status in (429, 503):
+        return Fault.BUSY
+    if error.status in (401, 407) or error.status < 400:
+        return Fault.BROKEN
+    return Fault.REQUEST if error.status < 500 else Fault.UNCLEAR
+
+
+def cause_of(error: EngineError) -> str:
+    """For logs. An engine's own message may quote the prompt, so it is left out."""
+    return f"it reported HTTP {error.status}" if isinstance(error, RequestRefused) else str(error)
+
+
+def for_client(error: EngineError, call: Call, body: bytes) -> ApiError:
+    """`body` is the engine's own error, without its key or address."""
+    fault = fault_of(error)
+    status = error.status if isinstance(error, RequestRefused) else 504 if isinstance(error, Silence) else 502
+    if fault is Fault.ELSEWHERE and b'"error"' not in body:
+        return ApiError(404, "not_served", f"No backend of `{call.model}` serves this path.")
+    if fault in (Fault.REQUEST, Fault.ELSEWHERE):
+        return EngineApiError(status, body)
+    if fault is Fault.BUSY:
+        return ApiError(status, "overloaded", f"The backends of `{call.model}` are busy.", headers=retry_after(1))
+    if isinstance(error, Silence):
+        return ApiError(504, "backend_timeout", "The backend did not answer in time.")
+    return ApiError(502, "backend_failed", "The backend failed, and no other could take the request.")
+
+
+def for_refusal(refusal: Refusal, call: Call, retry_after_s: float) -> ApiError:
+    again = retry_after(retry_after_s)
+    if refusal is Refusal.UNSUPPORTED:
+        needs = " with ".join(sorted(call.needs))
+        return ApiError(400, "unsupported", f"No backend of `{call.model}` supports {needs}.")
+    if refusal is Refusal.NO_BACKEND:
+        return ApiError(503, "no_backend", f"No backend of `{call.model}` is available.", headers=again)
+    cause = "within its latency limits" if refusal is Refusal.OVER_SLO else "and its queue is full"
+    return ApiError(429, "overloaded", f"`{call.model}` has no room for more requests {cause}.", headers=again)

@@ -1,0 +1,134 @@
+"""Plans the request that continues a cut answer on another engine.
+
+The text so far goes back as the start of the assistant's message. The engine's own `/tokenize`
+counts it, for `max_tokens` and usage, and proves that the engine is one that can continue.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from engines.protocol import Usage
+from gateway.fleet.backend import Backend
+from gateway.relay.bodies import BAD_JSON, Fields, encode, raw
+from gateway.relay.call import Call
+from gateway.relay.completions import CompletionStream
+from gateway.relay.endpoints import CHAT
+from gateway.relay.splice import Splice
+
+TOKENIZE_TIMEOUT_S = 15.0
+COMPLETION_DEFAULT_MAX_TOKENS = 16
+_STRUCTURED = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_TIED_TO_THE_PROMPT = ("echo", "suffix", "prompt_embeds", "truncate_prompt_tokens", "return_token_ids")
+_TEMPLATE = ("add_special_tokens", "chat_template", "chat_template_kwargs")
+_RENDERING = (
+    "messages",
+    "tools",
+    "prompt",
+    *_TEMPLATE,
+    "add_generation_prompt",
+    "continue_final_message",
+    "mm_processor_kwargs",
+)
+_LAST_WORD = re.compile(r"\s*\S{0,24}\s*\Z")
+
+
+class Continuation(NamedTuple):
+    body: bytes | None  # None when no token is left to make
+    splice: Splice
+
+
+def obstacle(stream: CompletionStream) -> str | None:
+    """Why a continuation could give the client a wrong answer."""
+    call = stream.call
+    try:
+        return stream.unsafe or _obstacle_in_request(call) or (None if stream.text else "it had no text")
+    except (*BAD_JSON, AttributeError, LookupError, TypeError):
+        return "its request has an unknown shape"
+
+
+def _obstacle_in_request(call: Call) -> str | None:
+    value = call.value
+    if call.has_many_choices() or value("use_beam_search"):
+        return "it has several choices"
+    if any(map(value, _STRUCTURED)) or (value("response_format") or {}).get("type", "text") != "text":
+        return "it is structured output"
+    if value("tool_choice") not in (None, "auto", "none"):
+        return "it must be a tool call"
+    for name in _TIED_TO_THE_PROMPT:
+        if value(name):
+            return f"it uses `{name}`"
+    if value("prompt_logprobs") is not None or (call.endpoint is not CHAT and value("logprobs") is not None):
+        return "its log probabilities refer to the prompt"
+    if call.endpoint is not CHAT:
+        return None if isinstance(value("prompt"), str) else "its prompt is not one text"
+    if value("continue_final_message"):
+        return None if isinstance(value("messages")[-1]["content"], str) else "its open message is not one text"
+    return "it has no generation prompt" if value("add_generation_prompt") is False else None
+
+
+async def plan_continuation(stream: CompletionStream, backend: Backend, repeat_last_word: bool) -> Continuation:
+    call, sent = stream.call, stream.text
+    stops = _stops(call.value("stop"))
+    # Templates trim trailing space, and text cut inside a token is not tokenised as it was made.
+    # So the engine starts a little earlier and repeats itself, where that can be expected of it.
+    kept = sent.rstrip()
+    if stream.finish_reason:
+        kept = sent
+    elif repeat_last_word and (stops or call.value("temperature") == 0):
+        kept = sent[:-64] + _LAST_WORD.sub("", sent[-64:], count=1)
+        kept = kept.rstrip()
+    prompt = {name: call.fields[name] for name in _RENDERING if name in call.fields}
+    tokens_in = await _count(backend, prompt)
+    tokens_out = await _count(backend, {"prompt": raw(kept), "add_special_tokens": raw(False)}) if kept else 0
+    tokens_out += stream.finish_reason == "stop"  # the token that ends an answer is counted, and has no text
+    first = stream.first
+    identity: dict[str, object] = {"id": first.id, "created": first.created} if first else {}
+    splice = Splice(identity, sent, sent[len(kept) :], stops, Usage(tokens_in, tokens_out))
+    budget = _budget(call)
+    if stream.finish_reason or (budget is not None and tokens_out >= budget):
+        splice.usage.completion_tokens = budget if budget and stream.finish_reason != "stop" else tokens_out
+        return Continuation(None, splice)
+    fields = call.fields | {"model": backend.served_name} | (_with_text(call, kept) if kept else {})
+    if budget is not None:
+        for name in [name for name in call.endpoint.max_tokens if name in fields] or ["max_tokens"]:
+            fields[name] = raw(budget - tokens_out)
+    if isinstance(least := call.value("min_tokens"), int):
+        fields["min_tokens"] = raw(max(0, least - tokens_out))
+    return Continuation(encode(fields), splice)
+
+
+def _budget(call: Call) -> int | None:
+    if call.endpoint is not CHAT and "max_tokens" not in call.fields:
+        return COMPLETION_DEFAULT_MAX_TOKENS
+    return call.max_tokens
+
+
+def _stops(stop: Any) -> list[str]:
+    return [text for text in (stop if isinstance(stop, list) else [stop]) if text and isinstance(text, str)]
+
+
+def _with_text(call: Call, text: str) -> Fields:
+    if call.endpoint is not CHAT:
+        return {"prompt": raw(call.value("prompt") + text)}
+    messages = msgspec.json.decode(call.fields["messages"], type=list[Raw])
+    message: dict[str, Any] = {"role": "assistant", "content": ""}
+    if call.value("continue_final_message"):
+        message = msgspec.json.decode(messages.pop())
+    message["content"] += text
+    return {
+        "messages": raw([*messages, message]),
+        "continue_final_message": raw(True),
+        "add_generation_prompt": raw(False),
+    }
+
+
+class _Count(msgspec.Struct):
+    count: int
+
+
+async def _count(backend: Backend, fields: Fields) -> int:
+    payload = {"model": backend.served_name, **fields}
+    return (await backend.client.call("/tokenize", _Count, payload, timeout_s=TOKENIZE_TIMEOUT_S)).count

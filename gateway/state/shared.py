@@ -1,0 +1,91 @@
+"""One process's handle on all shared state, and the background jobs that keep it current."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from engines.paths import state_dir
+from gateway.errors import SetupError
+from gateway.state.events import Events
+from gateway.state.gossip import ROUND_S, Gossip
+from gateway.state.hub import Hub
+from gateway.state.settings import Settings
+from gateway.state.sqlite import SqliteStore
+from gateway.state.store import Channel, Store, StoreError
+from gateway.tasks import every
+
+MERGE_S = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Shared:
+    def __init__(self, host: str, hub: Hub | None, redis_url: str | None) -> None:
+        """`hub` is given when the gateway has several workers."""
+        self.local = SqliteStore(state_dir())
+        self.store: Store = self.local  # the widest one
+        self.settings = Settings(self.local)
+        self.gossip = Gossip(host)
+        self.events = Events(self.local, self.gossip)
+        self.reachable = True
+        self._channels: list[Channel] = [hub] if hub else []
+        self._hub = hub
+        if redis_url:
+            try:
+                from gateway.state.redis import RedisStore
+            except ModuleNotFoundError:
+                raise SetupError("Redis needs the `redis` extra: pip install '.[redis]' in the project") from None
+            self.store = remote = RedisStore(redis_url)
+            self._channels.append(remote)
+
+    @property
+    def secret(self) -> bytes:
+        """Known to every worker and replica, and to no client."""
+        return bytes.fromhex(self.settings.section("secrets")["deployment"])
+
+    async def start(self) -> None:
+        await self.settings.merge(self.local)
+        await self._merge_widest()
+        await self.settings.put_once("secrets", "deployment", secrets.token_hex(32))
+        await self.settings.merge(self.local)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(every(MERGE_S, partial(self.settings.merge, self.local)))
+            group.create_task(every(MERGE_S, self.events.save))
+            if self.store is not self.local:
+                group.create_task(every(MERGE_S, self._merge_widest))
+            if self._channels:
+                group.create_task(every(ROUND_S, self.gossip.speak))
+            for channel in self._channels:
+                self.gossip.connect(channel)
+                exchange = partial(self.gossip.exchange, channel, own_host=channel is self._hub)
+                group.create_task(every(ROUND_S / 10, partial(when_reachable, exchange)))
+
+    async def lead(self, job: str, seconds: float) -> bool:
+        """Whether this process alone does `job` for the next `seconds`. While Redis is away, none does."""
+        try:
+            return await asyncio.to_thread(self.store.lease, job, self.gossip.member, seconds)
+        except StoreError:
+            return False
+
+    async def _merge_widest(self) -> None:
+        try:
+            await self.settings.merge(self.store)
+        except StoreError as error:
+            if self.reachable:
+                self.events.record("state", f"serving on local state: {error}")
+            self.reachable = False
+        else:
+            if not self.reachable:
+                self.events.record("state", "shared state is back")
+            self.reachable = True
+
+
+async def when_reachable(step: Callable[[], Awaitable[None]]) -> None:
+    """For steps that are repeated anyway. The outage itself is reported once, by `Shared`."""
+    with suppress(StoreError):
+        await step()
