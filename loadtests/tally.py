@@ -49,6 +49,8 @@ class Summary(msgspec.Struct, kw_only=True):
     tokens_per_chunk: float | None = None
     attainment: float | None = None  # the share of all requests that met the SLO
     goodput_per_s: float | None = None
+    cost_per_million_tokens: float | None = None
+    joules_per_token: float | None = None
 
 
 class Slice:

@@ -13,8 +13,8 @@ from loadtests.workloads.request import Conversation, Endpoint, Request
 from loadtests.workloads.workload import Workload
 
 WORDS = (
-    b"act add age ago aid aim air all and any arm art ask bad bag bar bay bed big bit box boy bus but buy can "
-    b"cap car cat cup cut day did dog dry due egg end eye fan far fee few fit fix fly for fun gap gas get got "
+    b"act add age ago aid aim air all and any arm art ask bad bag bar bed big bit box boy bus but buy can "
+    b"cap car cat cup cut day did dog dry due egg end eye far fee few fit fix fly for fun gap gas get got "
     b"had has her him his hit hot how its job joy key kid lab law lay led leg let lot low man map may men met "
     b"mix net new not now odd off oil old one our out own pay pen per put ran raw red row run saw say sea see "
     b"set she sit six sky son sum sun tax tea the tie tip too top try two use was way who why win yes you yet "

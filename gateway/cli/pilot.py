@@ -1,0 +1,47 @@
+"""`gateway pilot`."""
+
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from gateway.cli.load_options import Arrivals, How, Outputs, Warmup, What, Where, duration, grouped, positive
+
+
+@dataclass
+class Trials:
+    repeats: Annotated[int, Option(min=1, max=100, help="Searches for each backend; a difference needs two.")] = 5
+    trial: Annotated[float, Option(parser=duration, metavar="TIME", help="How long each rate is tried.")] = 30
+    warmup: Warmup = 1
+    arrivals: Arrivals = "poisson"
+    start_rate: Annotated[float | None, Option(parser=positive, metavar="R", help="A good guess saves trials.")] = None
+    target_rate: Annotated[float | None, Option(parser=positive, metavar="R", help="Count the GPUs for this.")] = None
+    soak: Annotated[float | None, Option(parser=duration, metavar="TIME", help="Then hold 80% of capacity.")] = None
+    parity: Annotated[bool, Option(help="Check that the backends compute the same model.")] = True
+    gpu_check: Annotated[bool, Option(help="Time and check this machine's GPUs, if torch is installed.")] = True
+    torch_python: Annotated[str | None, Option(metavar="PATH", help="A Python with torch, for that check.")] = None
+
+
+@grouped
+def pilot(where: Where, trials: Trials, what: What, how: How, outputs: Outputs) -> None:
+    """Compare backends: output parity, capacity within an SLO, cost and energy."""
+    from engines.gpus.devices import find_gpus
+    from gateway.cli.load_run import execute
+    from loadtests.pilot.program import Pilot
+    from loadtests.running.crew import Crew
+
+    python = trials.torch_python or (sys.executable if find_spec("torch") and find_gpus() else None)
+    program = Pilot(
+        repeats=trials.repeats,
+        trial_s=trials.trial,
+        warmup_s=trials.warmup,
+        arrivals=trials.arrivals,
+        start_rate=trials.start_rate,
+        target_rate=trials.target_rate,
+        soak_s=trials.soak,
+        parity=trials.parity,
+        torch_python=python if trials.gpu_check else None,
+    )
+    execute("pilot", program, Crew(how.processes), where, what, how, outputs)

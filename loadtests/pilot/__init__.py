@@ -1,0 +1,1 @@
+"""The vendor comparison: each backend's capacity within an SLO, and whether the difference is real."""

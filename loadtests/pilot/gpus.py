@@ -1,0 +1,29 @@
+"""Runs the GPU microbenchmarks in a Python that has torch, which ours need not."""
+
+import asyncio
+from pathlib import Path
+
+import msgspec
+
+from engines.launch.tether import tethered
+from loadtests.results import GpuCheck
+
+TIMEOUT_S = 180
+SCRIPT = Path(__file__).with_name("microbenchmarks.py")
+
+
+async def check_gpus(python: str) -> tuple[list[GpuCheck], list[str]]:
+    """The results for this machine's GPUs, and a note if there are fewer than there should be."""
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(*tethered([python, "-P", str(SCRIPT)]), stdout=pipe, stderr=pipe)
+    try:
+        output, errors = await asyncio.wait_for(process.communicate(), TIMEOUT_S)
+    except TimeoutError:
+        return [], [f"The GPU check did not end within {TIMEOUT_S} s."]
+    finally:
+        if process.returncode is None:
+            process.terminate()
+            await process.wait()
+    checks = [msgspec.json.decode(line, type=GpuCheck) for line in output.splitlines() if line.startswith(b'{"name"')]
+    cause = errors.decode(errors="replace").strip().rpartition("\n")[2][:300]
+    return checks, [f"The GPU check stopped: {cause}"] if process.returncode else []

@@ -1,0 +1,80 @@
+"""The highest rate within an SLO. This decides what to try next, and sends nothing."""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+RESOLUTION = 1.1  # the ratio of the final bracket, within which the capacity is interpolated
+FIRST_STRIDE, LATER_STRIDE, LONGEST_STRIDE = 2.0, 1.09, 4.0
+
+
+class Trial(NamedTuple):
+    rate: float
+    strain: float  # at most 1 where the SLO was met
+
+
+class Search:
+    """Strides out until one rate passes and another fails, and then halves the gap."""
+
+    def __init__(self, start: float, stride: float, floor: float) -> None:
+        self.rate = max(start, floor)
+        self._stride, self._floor = stride, floor
+        self._passed: Trial | None = None
+        self._failed: Trial | None = None
+        self.done = False
+
+    def record(self, strain: float | None) -> None:
+        """The result at `rate`. None means that too many requests failed outright."""
+        trial = Trial(self.rate, math.inf if strain is None else strain)
+        if trial.strain <= 1:
+            self._passed = trial
+        else:
+            self._failed = trial
+        if self._passed and self._failed:
+            self.done = self._failed.rate / self._passed.rate <= RESOLUTION
+            self.rate = math.sqrt(self._passed.rate * self._failed.rate)
+        else:
+            self.done = not self._passed and self.rate <= self._floor
+            self.rate = self.rate * self._stride if self._passed else max(self._floor, self.rate / self._stride)
+            self._stride = min(self._stride**2, LONGEST_STRIDE)
+
+    @property
+    def unbounded(self) -> bool:
+        return self._failed is None
+
+    @property
+    def capacity(self) -> float:
+        """Where the strain crosses 1. It is 0 if no rate passed, and a lower bound if none failed."""
+        passed, failed = self._passed, self._failed
+        if not passed or not failed:
+            return passed.rate if passed else 0.0
+        way = 0.5 if math.isinf(failed.strain) else math.log(passed.strain) / math.log(passed.strain / failed.strain)
+        return float(passed.rate * (failed.rate / passed.rate) ** way)
+
+
+class Rounds:
+    """Repeated searches of several backends. They take turns, so that a slow spell falls on all alike."""
+
+    def __init__(self, starts: dict[str, float], floors: dict[str, float], repeats: int, seed: int) -> None:
+        self._starts, self._floors, self._repeats = starts, floors, repeats
+        self._chance = random.Random(f"rounds {seed}")
+        self.capacities: dict[str, list[float]] = {name: [] for name in starts}
+
+    def __iter__(self) -> Iterator[tuple[int, str, Search]]:
+        """Each repeat, backend and search whose `rate` is to be tried and recorded next."""
+        for repeat in range(self._repeats):
+            # Shifting the grid of rates keeps one repeat's rounding from being the next one's too.
+            shift = RESOLUTION ** self._chance.uniform(-0.5, 0.5)
+            searches = {name: self._search(name, shift) for name in self._starts}
+            while waiting := [name for name, search in searches.items() if not search.done]:
+                self._chance.shuffle(waiting)
+                for name in waiting:
+                    yield repeat, name, searches[name]
+            for name, search in searches.items():
+                self.capacities[name].append(search.capacity)
+
+    def _search(self, name: str, shift: float) -> Search:
+        if earlier := self.capacities[name]:
+            return Search(shift * sum(earlier) / len(earlier), LATER_STRIDE, self._floors[name])
+        return Search(self._starts[name], FIRST_STRIDE, self._floors[name])

@@ -1,0 +1,73 @@
+"""Two small requests to each backend, to learn what it accepts and how it counts tokens.
+
+The server's own usage report stands in for a tokenizer, so lengths come out right on any URL with nothing to download.
+"""
+
+from time import monotonic
+
+import msgspec
+
+from engines.client import Client
+from loadtests.errors import LoadTestError
+from loadtests.running.course import Call
+from loadtests.running.driver import exchange
+from loadtests.running.meter import Sample
+from loadtests.targets import Target
+from loadtests.workloads.prompts import SALT_WORDS, Dialect, Prompts
+from loadtests.workloads.request import Request
+from loadtests.workloads.workload import Workload
+
+DIALECTS = Dialect(), Dialect(ignore_eos=False), Dialect(ignore_eos=False, limit_field="max_completion_tokens")
+PROBE_WORDS = 128
+PROBE_TIMEOUT_S = 60.0
+HOPELESS = (0, 401, 403, 404)  # statuses that no amount of load would change
+
+
+async def preflight(targets: list[Target], workload: Workload, salt: str, timeout_s: float) -> list[str]:
+    """Sets each target's dialect, and returns notes. The first to answer sets the length of everyone's prompts."""
+    notes, hopeless, scale = [], [], None
+    for target in targets:
+        short, long = await _probe(target, workload, salt, min(timeout_s, PROBE_TIMEOUT_S))
+        if short.error:
+            serves = f" It serves: {', '.join(target.served)}." if short.status == 404 and target.served else ""
+            notes.append(f"{target.name} failed its first request: {short.error.rstrip('.')}.{serves}")
+            hopeless += [notes[-1]] if short.status in HOPELESS else []
+            continue
+        if not target.dialect.ignore_eos:
+            notes.append(f"{target.name} refuses ignore_eos, so its answers may be shorter than asked.")
+        if short.input_tokens and long.input_tokens and long.input_tokens - short.input_tokens > PROBE_WORDS / 4:
+            per_word = (long.input_tokens - short.input_tokens) / PROBE_WORDS
+            target.facts.template_tokens = round(short.input_tokens - per_word * SALT_WORDS)
+            scale = scale or (target.facts.template_tokens, per_word)
+    if len(hopeless) == len(targets):
+        raise LoadTestError(" ".join(hopeless))
+    template_tokens, per_word = scale or (0, 1.0)
+    for target in targets:
+        target.dialect = msgspec.structs.replace(
+            target.dialect, template_tokens=template_tokens, tokens_per_word=per_word
+        )
+    return notes
+
+
+async def _probe(target: Target, workload: Workload, salt: str, timeout_s: float) -> tuple[Sample, Sample]:
+    address = target.address
+    client = Client(address.url, address.api_key)
+
+    async def ask(dialect: Dialect, words: int) -> Sample:
+        prompts = Prompts(target.facts.model, workload, f"{salt} probe", dialect)
+        call = Call(*prompts.write((Request(words, 1),), words), measured=False, think_s=0)
+        return await exchange(client, address.header_lines, call, monotonic(), None, timeout_s)
+
+    try:
+        refusals = []
+        for dialect in DIALECTS:
+            short = await ask(dialect, SALT_WORDS)
+            if not short.error:
+                target.dialect = dialect
+                return short, await ask(dialect, SALT_WORDS + PROBE_WORDS)
+            refusals.append(short)
+            if short.status not in (400, 422):
+                break
+        return refusals[0], refusals[0]
+    finally:
+        client.close()

@@ -1,0 +1,1 @@
+"""Showing a run: in the terminal, as Markdown, CSV, JSON or one HTML page."""

@@ -1,0 +1,135 @@
+"""The geometry of the HTML page's charts. The template draws them as SVG, so the page needs no script."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from loadtests.reports.tables import LATENCIES, figure, label, summaries
+from loadtests.results import Run, Step
+
+WIDTH, HEIGHT = 520, 280
+LEFT, RIGHT, TOP, BOTTOM = 56, 504, 12, 236
+COLOURS = 8
+LOG_SPAN = 30  # values further apart than this get a logarithmic axis
+TRAFFIC = {
+    "output_tokens_per_s": "Output tokens/s",
+    "requests_per_s": "Requests/s",
+    "ttft_p95_ms": "p95 TTFT, ms",
+    "tpot_p50_ms": "Median time per token, ms",
+    "errors": "Errors",
+}
+HARDWARE = {
+    "utilization": "GPU utilisation, 0 to 1",
+    "power_w": "GPU power, W",
+    "vram_gib": "GPU memory, GiB",
+    "temperature_c": "GPU temperature, °C",
+    "waiting": "Requests waiting in the engine",
+    "kv_usage": "KV cache in use, 0 to 1",
+}
+
+Points = Iterable[tuple[float | None, float | None]]
+
+
+class Series(NamedTuple):
+    name: str
+    colour: int
+    points: list[tuple[float, float, str]]  # on the canvas, with a tooltip
+
+
+class Chart(NamedTuple):
+    title: str
+    x_label: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    series: list[Series]
+    joined: bool
+    limit: float | None  # the SLO's height on the canvas
+
+
+def sections(run: Run) -> dict[str, list[Chart]]:
+    names = list(dict.fromkeys(name for name, _, _ in summaries(run.steps)))
+
+    def charts(
+        titles: dict[str, str], x_label: str, points: Callable[[str, str], Points], **style: bool
+    ) -> list[Chart]:
+        drawn = []
+        for field, title in titles.items():
+            lines = {
+                label(run, name): [(x, y) for x, y in points(name, field) if x is not None and y is not None]
+                for name in names
+            }
+            if any(y for line in lines.values() for _, y in line):
+                drawn.append(_chart(title, x_label, lines, getattr(run.slo, field, None), **style))
+        return drawn
+
+    def against_throughput(name: str, field: str) -> Points:
+        found = [summary for backend, _, summary in summaries(run.steps) if backend == name]
+        return sorted(
+            ((summary.requests_per_s, getattr(summary, field).p95) for summary in found), key=lambda point: point[0]
+        )
+
+    def distribution(name: str, field: str) -> Points:
+        curve = getattr(run.backends[name], field).curve if name in run.backends else []
+        return [(share * 100, value) for share, value in curve]
+
+    watched: dict[str, Step] = run.headline_steps() | {step.backend: step for step in run.steps if step.phase == "soak"}
+
+    def traffic(name: str, field: str) -> Points:
+        return [(moment.at_s, getattr(moment, field)) for moment in (watched[name].timeline if name in watched else ())]
+
+    def hardware(name: str, field: str) -> Points:
+        timeline = watched[name].telemetry.timeline if name in watched else ()
+        return [(moment.at_s, getattr(moment, field)) for moment in timeline]
+
+    p95s = {
+        field: f"p95 {name[0].lower() + name[1:] if name != 'TTFT' else name}, ms" for field, name in LATENCIES.items()
+    }
+    spreads = {field: f"{name}, ms" for field, name in (LATENCIES | {"chunk_gap_ms": "Gap between chunks"}).items()}
+    found = {
+        "Latency against throughput": charts(p95s, "Requests/s served", against_throughput, joined=run.verdict is None),
+        "Distributions": charts(spreads, "Percentile", distribution),
+        "Traffic over time": charts(TRAFFIC, "Seconds, warm-up included", traffic),
+        "GPUs and engine over time": charts(HARDWARE, "Seconds, warm-up included", hardware),
+    }
+    return {heading: drawn for heading, drawn in found.items() if drawn}
+
+
+def _chart(
+    title: str, x_label: str, lines: dict[str, list[tuple[float, float]]], limit: float | None, joined: bool = True
+) -> Chart:
+    xs, ys = ([point[axis] for line in lines.values() for point in line] for axis in (0, 1))
+    limit = limit if limit and limit < 3 * max(ys) else None  # a distant limit would flatten the data
+    across, x_ticks = _linear(max(xs), LEFT, RIGHT)
+    highest = max(*ys, limit or 0)
+    logarithmic = title.endswith("ms") and 0 < min(ys) < highest / LOG_SPAN
+    up, y_ticks = _logarithmic(min(ys), highest) if logarithmic else _linear(highest, BOTTOM, TOP)
+    series = [
+        Series(name, place % COLOURS, [(across(x), up(y), f"{name}: {figure(y)} at {figure(x)}") for x, y in line])
+        for place, (name, line) in enumerate(lines.items())
+        if line
+    ]
+    return Chart(title, x_label, x_ticks, y_ticks, series, joined, up(limit) if limit else None)
+
+
+Axis = tuple[Callable[[float], float], list[tuple[float, str]]]
+
+
+def _linear(highest: float, start: float, end: float) -> Axis:
+    highest = highest or 1
+    unit = 10.0 ** math.floor(math.log10(highest / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if highest / (unit * factor) <= 6)
+    count = math.ceil(highest / step - 1e-9)
+
+    def place(value: float) -> float:
+        return round(start + (end - start) * value / (step * count), 1)
+
+    return place, [(place(step * index), f"{step * index:,.10g}") for index in range(count + 1)]
+
+
+def _logarithmic(lowest: float, highest: float) -> Axis:
+    first, last = math.floor(math.log10(lowest)), math.ceil(math.log10(highest))
+
+    def place(value: float) -> float:
+        return round(BOTTOM + (TOP - BOTTOM) * (math.log10(value) - first) / (last - first), 1)
+
+    return place, [(place(10.0**power), f"{10.0**power:,.10g}") for power in range(first, last + 1)]

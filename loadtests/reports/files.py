@@ -1,0 +1,83 @@
+"""A run as the text of a file."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from loadtests import results
+from loadtests.histogram import PERCENTILES
+from loadtests.reports import tables
+from loadtests.reports.html import render_html
+from loadtests.results import Run
+
+CSV_FIGURES = (
+    *("requests", "errors", "refused", "requests_per_s", "output_tokens_per_s", "goodput_per_s", "attainment"),
+    *("mean_input_tokens", "mean_output_tokens", "cached_share", "cost_per_million_tokens", "joules_per_token"),
+)
+
+
+def render_json(run: Run) -> str:
+    return msgspec.json.format(results.encode(run), indent=1).decode() + "\n"
+
+
+def render_csv(run: Run) -> str:
+    """A row for each step and backend."""
+    latencies = [(field, name) for field in (*tables.LATENCIES, "chunk_gap_ms") for name in PERCENTILES]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(
+        ["format", "run", "model", "backend", "simulated", "phase", "repeat", "concurrency", "rate", *CSV_FIGURES]
+        + [f"{field}_{name}{end}" for field, name in latencies for end in ("", "_low", "_high")]
+        + ["tester_bottleneck"]
+    )
+    for backend, step, summary in tables.summaries(run.steps):
+        row = [
+            run.format,
+            run.id,
+            _inert(run.model),
+            _inert(backend),
+            run.is_simulated(backend),
+            step.phase,
+            step.repeat,
+        ]
+        row += [step.load.concurrency, step.load.rate, *(getattr(summary, field) for field in CSV_FIGURES)]
+        for field, name in latencies:
+            latency = getattr(summary, field)
+            row += [getattr(latency, name), *latency.intervals.get(name, (None, None))]
+        writer.writerow([*row, step.tester.bottleneck])
+    return text.getvalue()
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run such a cell as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+def render_markdown(run: Run) -> str:
+    blocks = [f"# {_escaped(tables.title(run))}", f"**{_escaped(tables.headline(run))}**"]
+    blocks += [tables.SIMULATED] * run.simulated
+    for table in tables.result_tables(run):
+        rule = ["---" if place < table.text_columns else "--:" for place in range(len(table.columns))]
+        rows = [map(_escaped, table.columns), rule, *(map(_escaped, row) for row in table.rows)]
+        blocks += [f"## {_escaped(table.title)}", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
+        blocks += [_escaped(table.caption)] * bool(table.caption)
+    record = [f"{name}: {value}" for name, value in tables.record(run).items()]
+    for heading, lines in ("Risks", run.risks), ("Notes", run.notes), ("Record", record):
+        if lines:
+            blocks += [f"## {heading}", "\n".join(f"- {_escaped(line)}" for line in lines)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
+
+
+RENDERERS: dict[str, Callable[[Run], str]] = {
+    "json": render_json,
+    "csv": render_csv,
+    "markdown": render_markdown,
+    "html": render_html,
+}

@@ -1,0 +1,16 @@
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from loadtests.reports import charts, tables
+from loadtests.results import Run
+
+
+def render_html(run: Run) -> str:
+    """One page with no script and no outside resource."""
+    templates = Environment(
+        loader=PackageLoader("loadtests.reports", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("report.html").render(run=run, tables=tables, charts=charts)

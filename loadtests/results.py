@@ -1,0 +1,173 @@
+"""A run, as it is stored and as `--json` writes it. Every report is made from this alone."""
+
+from typing import Literal
+
+import msgspec
+
+from loadtests.measures import Slo
+from loadtests.parity import Parity
+from loadtests.running.load import Load
+from loadtests.tally import Moment, Summary
+from loadtests.workloads.workload import Workload
+
+FORMAT = 1
+Phase = Literal["load", "alone", "search", "soak"]
+Status = Literal["unfinished", "complete", "interrupted", "failed"]  # unfinished: running now, or killed
+
+
+class Backend(msgspec.Struct, kw_only=True):
+    """What is known of a backend. What it does not tell is None."""
+
+    url: str
+    model: str
+    checkpoint: str | None = None
+    vendor: str | None = None
+    engine: str | None = None
+    version: str | None = None
+    precision: str | None = None
+    context: int | None = None
+    kv_tokens: int | None = None
+    template_tokens: int | None = None
+    gpus: list[str] = []
+    price_per_hour: float | None = None
+    simulated: bool = False
+    fallback: bool = False
+
+
+class GpuMoment(msgspec.Struct, kw_only=True):
+    """Across a backend's GPUs: mean utilisation, total power and memory, and the highest temperature."""
+
+    at_s: float
+    utilization: float | None = None
+    power_w: float | None = None
+    vram_gib: float | None = None
+    temperature_c: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None
+
+
+class Telemetry(msgspec.Struct, kw_only=True):
+    timeline: list[GpuMoment] = []
+    power_w: float | None = None  # the mean in the measured window
+    throttled_share: float | None = None
+    increases: dict[str, float] = {}  # of the counters that should stand still, such as ECC errors
+
+
+class TesterHealth(msgspec.Struct, kw_only=True):
+    processes: int = 0
+    cpu_share: float = 0.0  # of the busiest process
+    lag_p99_ms: float = 0.0
+    bottleneck: bool = False
+
+
+class Step(msgspec.Struct, kw_only=True):
+    """One load on one backend."""
+
+    backend: str
+    phase: Phase
+    load: Load
+    repeat: int = 0
+    summary: Summary
+    parts: dict[str, Summary] = {}  # routed traffic, by the backend that answered
+    strain: float | None = None  # see `Tally.strain`
+    cancelled: int = 0  # in flight when a step was cut short
+    timeline: list[Moment] = []
+    telemetry: Telemetry = msgspec.field(default_factory=Telemetry)
+    tester: TesterHealth = msgspec.field(default_factory=TesterHealth)
+
+    @property
+    def passed(self) -> bool:
+        return self.strain is not None and self.strain <= 1
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """With its 95% interval, which needs two repeats."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+class Capacity(msgspec.Struct, kw_only=True):
+    repeats: list[float]
+    requests_per_s: Estimate
+    output_tokens_per_s: float | None = None
+    cost_per_million_tokens: float | None = None
+    joules_per_token: float | None = None
+    replicas_needed: int | None = None
+    gpus_needed: int | None = None
+
+
+class Difference(msgspec.Struct, kw_only=True):
+    backend: str
+    baseline: str
+    measure: Literal["capacity", "cost"]
+    ratio: Estimate
+    clear: bool
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    sentence: str
+    withheld: bool = False
+    target_rate: float | None = None
+    capacities: dict[str, Capacity] = {}
+    differences: list[Difference] = []
+
+
+class GpuCheck(msgspec.Struct, kw_only=True):
+    name: str
+    torch: str
+    runtime: str
+    matmul_tflops: float
+    matmul_precision: str
+    matmul_error: float  # relative to float64 on the CPU
+    fft_gflops: float
+    fft_error: float
+    copy_gb_per_s: float
+
+
+class Run(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    id: int = 0  # given by the store
+    kind: Literal["loadtest", "pilot"] = "loadtest"
+    status: Status = "unfinished"
+    started: str
+    command: str
+    model: str
+    simulated: bool = False  # some backend is
+    backends: dict[str, Summary] = {}  # each one's headline step
+    verdict: Verdict | None = None
+    notes: list[str] = []
+    risks: list[str] = []
+    seed: int
+    salt: str
+    workload: Workload
+    slo: Slo | None = None
+    attainment: float = 0.95  # the share of requests that must meet the SLO
+    machine: dict[str, str] = {}
+    targets: dict[str, Backend] = {}
+    parity: dict[str, Parity] = {}  # against the first backend
+    gpu_checks: list[GpuCheck] = []
+    steps: list[Step] = []
+
+    def headline_steps(self) -> dict[str, Step]:
+        """After a search, the highest rate that met the SLO; otherwise the last load."""
+        best: dict[str, Step] = {}
+        for step in self.steps:
+            held = best.get(step.backend)
+            higher = held is None or (step.load.rate or 0) > (held.load.rate or 0)
+            if held is None or step.phase == "load" or (step.phase == "search" and step.passed and higher):
+                best[step.backend] = step
+        return best
+
+    def is_simulated(self, backend: str) -> bool:
+        """Routed traffic as a whole is, if any backend is."""
+        return self.targets[backend].simulated if backend in self.targets else self.simulated
+
+
+def encode(run: Run) -> bytes:
+    return msgspec.json.encode(run, enc_hook=Slo.model_dump)
+
+
+def decode(data: bytes) -> Run:
+    return msgspec.json.decode(data, type=Run, dec_hook=lambda _, fields: Slo.model_validate(fields))

@@ -1,0 +1,105 @@
+"""A run from start to end. However it ends, what was measured is stored."""
+
+import asyncio
+import os
+import platform
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from loadtests.bench import Bench, Recorder
+from loadtests.errors import LoadTestError
+from loadtests.measures import Slo
+from loadtests.preflight import preflight
+from loadtests.results import Run
+from loadtests.risks import risks
+from loadtests.running.crew import Crew
+from loadtests.running.meter import Sample
+from loadtests.store import RunStore
+from loadtests.targets import Lineup
+from loadtests.workloads.files import TimeUnit, read_dataset
+from loadtests.workloads.request import Conversation
+from loadtests.workloads.workload import Workload
+
+Program = Callable[[Bench], Awaitable[None]]
+
+
+@dataclass
+class Plan:
+    kind: Literal["loadtest", "pilot"]
+    command: str
+    workload: Workload
+    file: Path | None = None
+    time_unit: TimeUnit | None = None
+    slo: Slo | None = None
+    attainment: float = 0.95
+    seed: int = 0
+    timeout_s: float = 300.0
+    crew: Crew = field(default_factory=Crew)
+    on_progress: Callable[[Recorder], object] = lambda _: None
+    on_samples: Callable[[Recorder, list[Sample]], object] = lambda *_: None
+
+
+async def conduct(plan: Plan, lineup: Lineup, program: Program) -> Run:
+    """Cancelling it ends the run early, and still returns it."""
+    facts = {target.name: target.facts for target in lineup.targets} | (lineup.behind or {})
+    run = Run(
+        kind=plan.kind,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=plan.command,
+        model=lineup.model,
+        simulated=any(backend.simulated for backend in facts.values()),
+        seed=plan.seed,
+        salt=secrets.token_hex(8),
+        workload=plan.workload,
+        slo=plan.slo or lineup.slo,
+        attainment=plan.attainment,
+        machine=_machine(),
+        targets=facts,
+    )
+    rows = _rows(plan, run, min(filter(None, (target.facts.context for target in lineup.targets)), default=None))
+    run.notes += await preflight(lineup.targets, run.workload, run.salt, plan.timeout_s)
+    bench = Bench(run, lineup.targets, plan.crew, RunStore(), rows, plan.timeout_s, plan.on_progress, plan.on_samples)
+    try:
+        async with plan.crew:
+            await program(bench)
+        run.status = "complete"
+    except asyncio.CancelledError:
+        run.status = "interrupted"
+    except LoadTestError as error:
+        if not run.steps:
+            raise
+        run.status = "failed"
+        run.notes.append(f"The run failed: {error}.")
+    run.risks = risks(run)
+    bench.save()
+    return run
+
+
+def _rows(plan: Plan, run: Run, context: int | None) -> list[Conversation]:
+    if plan.file is None:
+        run.workload.check(context)
+        return []
+    dataset = read_dataset(plan.file, context, plan.time_unit)
+    endpoint = dataset.rows[0][0].endpoint or run.workload.endpoint
+    run.workload = msgspec.structs.replace(
+        run.workload, name=plan.file.name, endpoint=endpoint, file_sha256=dataset.sha256
+    )
+    span = f" that span {dataset.rows[-1][0].at_s:,.1f} s" if dataset.timed else ""
+    run.notes += [f"{plan.file.name} gave {len(dataset.rows):,} rows{span}.", *dataset.notes]
+    return dataset.rows
+
+
+def _machine() -> dict[str, str]:
+    return {
+        "llm-vendor-gateway": version("llm-vendor-gateway"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cores": str(os.cpu_count()),
+    }

@@ -1,0 +1,93 @@
+"""Stored runs: one SQLite file in the state folder. Every call blocks briefly and opens its own connection."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from engines.paths import state_dir
+from loadtests import results
+from loadtests.errors import LoadTestError
+from loadtests.results import Run
+
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS runs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, started TEXT, kind TEXT, status TEXT, model TEXT,
+    backends TEXT, simulated INTEGER, verdict TEXT, document BLOB
+)"""
+
+
+class Listing(NamedTuple):
+    id: int
+    started: str
+    kind: str
+    status: str
+    model: str
+    backends: str
+    simulated: bool
+    verdict: str | None
+
+
+class UnknownRun(LoadTestError):
+    pass
+
+
+class RunStore:
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path or state_dir() / "runs.sqlite"
+
+    def save(self, run: Run) -> None:
+        """The first save gives the run its id."""
+        with self._transaction() as database:
+            run.id = run.id or database.execute("INSERT INTO runs DEFAULT VALUES").lastrowid or 0
+            listed = run.id, run.started, run.kind, run.status, run.model, ", ".join(run.backends or run.targets)
+            row = *listed, run.simulated, run.verdict and run.verdict.sentence, results.encode(run)
+            database.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    def list(self, limit: int = 50) -> list[Listing]:
+        """The newest first."""
+        with self._transaction() as database:
+            query = f"SELECT {', '.join(Listing._fields)} FROM runs ORDER BY id DESC LIMIT ?"
+            listings = [Listing(*row) for row in database.execute(query, (limit,))]
+        return [listing._replace(simulated=bool(listing.simulated)) for listing in listings]
+
+    def load(self, run_id: int) -> Run:
+        with self._transaction() as database:
+            row = database.execute("SELECT document FROM runs WHERE id = ?", (str(run_id),)).fetchone()
+        if row is None:
+            raise UnknownRun(f"there is no run {run_id}: `gateway report` lists them")
+        return results.decode(row[0])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self.path, timeout=30)) as database, database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                if version > results.FORMAT:
+                    raise LoadTestError(f"{self.path} has format {version}, from a newer version of this program")
+                if not version:
+                    database.execute(SCHEMA)
+                    database.execute(f"PRAGMA user_version = {results.FORMAT}")
+                yield database
+        except sqlite3.Error as error:
+            raise LoadTestError(f"cannot use the stored runs in {self.path}: {error}") from None
+
+
+def read_run(path: Path) -> Run:
+    """From a file that `--json` wrote, such as a baseline kept with the code."""
+    try:
+        data = path.read_text(encoding="utf-8-sig").encode()
+        if (found := msgspec.json.decode(data, type=_Versioned).format) != results.FORMAT:
+            raise LoadTestError(f"{path} has format {found}, and this version reads {results.FORMAT}")
+        return results.decode(data)
+    except OSError as error:
+        raise LoadTestError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise LoadTestError(f"{path} is not a run that --json wrote: {error}") from None
+
+
+class _Versioned(msgspec.Struct):
+    format: int

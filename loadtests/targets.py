@@ -1,0 +1,169 @@
+"""Finding the backends to test: at their own URLs, or one by one through a gateway."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import msgspec
+
+from engines.client import Client
+from engines.errors import EngineError
+from engines.gpus.reading import GpuReading
+from engines.gpus.sources import GpuSource
+from engines.load import EngineLoad, parse_load
+from engines.protocol import ModelList
+from loadtests.errors import LoadTestError
+from loadtests.measures import Slo
+from loadtests.results import Backend
+from loadtests.running.course import Address
+from loadtests.workloads.prompts import Dialect
+
+ROUTED = "(all)"
+
+
+class Vitals(msgspec.Struct):
+    gpus: list[GpuReading] = []
+    load: EngineLoad | None = None
+    crashes: int = 0
+
+
+@dataclass
+class Target:
+    name: str
+    address: Address
+    facts: Backend
+    vitals: Callable[[], Awaitable[Vitals]] | None = None
+    routed: bool = False  # its replies may name the backends behind it
+    served: tuple[str, ...] = ()
+    dialect: Dialect = field(default_factory=Dialect)
+
+
+@dataclass
+class Lineup:
+    model: str
+    targets: list[Target]
+    slo: Slo | None = None
+    behind: dict[str, Backend] | None = None  # the backends of a routed target, where they are known
+
+
+def checked_url(url: str) -> str:
+    """Without its credentials, which must not reach a report."""
+    try:
+        parts = urlsplit(url)
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and url.isascii()
+            and url.isprintable()
+            and " " not in url
+        ):
+            return Client(url).url
+    except ValueError:
+        pass
+    raise LoadTestError(f"{url!r} is not a URL such as http://gpu-a:8000")
+
+
+async def direct(name: str, address: Address, model: str | None, gpus: GpuSource | None = None) -> Target:
+    """Whatever the server does not tell is left open: only the inference endpoint is needed."""
+    client, headers = Client(address.url, address.api_key), address.header_lines
+    cards, problem = [], "it lists no model"
+    try:
+        cards = (await client.call("/v1/models", ModelList, headers=headers)).data
+    except EngineError as error:
+        problem = str(error)
+    served = tuple(card.id for card in cards)
+    if model is None and len(served) != 1:
+        raise LoadTestError(f"{name}: give --model ({'it serves ' + ', '.join(served) if served else problem})")
+    facts = Backend(url=address.url, model=model or served[0])
+    for card in cards:
+        if card.id == facts.model:
+            facts.checkpoint, facts.context, facts.precision = card.root, card.max_model_len, card.precision
+            facts.engine, facts.simulated = card.owned_by or None, card.simulated
+
+    async def engine_load() -> EngineLoad | None:
+        with suppress(EngineError, ValueError):
+            load = parse_load((await client.fetch("GET", "/metrics", headers=headers, timeout_s=3)).body)
+            return load if load.running is not None else None
+        return None
+
+    async def vitals() -> Vitals:
+        return Vitals(await gpus.read() if gpus else [], await engine_load() if has_metrics else None)
+
+    client.close()  # no connection is kept, so there is nothing to clear away later
+    has_metrics = bool(cards and await engine_load())
+    if cards:
+        with suppress(EngineError):
+            facts.version = (await client.call("/version", dict[str, str], headers=headers, timeout_s=3)).get("version")
+    try:
+        _add_hardware(facts, await vitals())
+    except EngineError as error:
+        raise LoadTestError(f"cannot read the GPUs of {name}: {error}") from None
+    return Target(name, address, facts, vitals if gpus or has_metrics else None, served=served)
+
+
+class _BackendStatus(Vitals, kw_only=True):
+    name: str
+    vendor: str | None = None
+    fallback: bool = False
+    checkpoint: str | None = None
+    engine: str | None = None
+    version: str | None = None
+    precision: str | None = None
+    context: int | None = None
+    simulated: bool = False
+    price_per_hour: float | None = None
+
+
+class _ModelStatus(msgspec.Struct):
+    backends: list[_BackendStatus]
+    aliases: list[str] = []
+    slo: dict[str, float | None] | None = None
+
+
+class _Status(msgspec.Struct):
+    models: dict[str, _ModelStatus]
+
+
+async def through_gateway(address: Address, admin_token: str, model: str | None, routed: bool) -> Lineup:
+    """Each backend pinned, so with no retry, failover or queue; or else the gateway's own routing."""
+    client, admin = Client(address.url), Address(address.url, headers={"x-admin-token": admin_token})
+    client.close()
+
+    async def status() -> dict[str, _ModelStatus]:
+        return (await client.call("/admin/status", _Status, headers=admin.header_lines)).models
+
+    try:
+        models = await status()
+    except EngineError as error:
+        raise LoadTestError(f"cannot read the gateway's backends: {error}") from None
+    matches = [name for name, entry in models.items() if model in (None, name, *entry.aliases)]
+    if len(matches) != 1:
+        raise LoadTestError(f"give --model one of the gateway's models: {', '.join(models) or 'it has none'}")
+    (name,) = matches
+    slo = Slo.model_validate(models[name].slo) if models[name].slo else None
+
+    def pinned(backend: _BackendStatus) -> Target:
+        async def vitals() -> Vitals:
+            now = (await status()).get(name, _ModelStatus([])).backends
+            return next((entry for entry in now if entry.name == backend.name), Vitals())
+
+        known = msgspec.structs.asdict(backend) | {"url": address.url, "model": name, "gpus": []}
+        facts = msgspec.convert(known, Backend)
+        _add_hardware(facts, backend)
+        headers = address.headers | admin.headers | {"x-gateway-backend": backend.name}
+        return Target(backend.name, msgspec.structs.replace(address, headers=headers), facts, vitals)
+
+    targets = [pinned(backend) for backend in models[name].backends]
+    if not routed:
+        return Lineup(name, targets, slo)
+    behind = {target.name: target.facts for target in targets}
+    context = max((facts.context or 0 for facts in behind.values()), default=0) or None
+    whole = Backend(url=address.url, model=name, context=context, simulated=any(f.simulated for f in behind.values()))
+    return Lineup(name, [Target(ROUTED, address, whole, routed=True)], slo, behind)
+
+
+def _add_hardware(facts: Backend, vitals: Vitals) -> None:
+    facts.gpus = [gpu.name or f"{gpu.vendor} GPU" for gpu in vitals.gpus]
+    facts.vendor = facts.vendor or next((gpu.vendor for gpu in vitals.gpus), None)
+    facts.kv_tokens = vitals.load.kv_tokens if vitals.load else None
