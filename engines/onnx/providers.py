@@ -6,6 +6,7 @@ declines nodes. `Provider.open` makes either an error.
 
 import importlib
 import importlib.util
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ _COMPILING = (MIGRAPHX, TENSORRT, "VitisAI" + _SUFFIX)
 _GPU_VENDORS = {CUDA: 0x10DE, TENSORRT: 0x10DE, MIGRAPHX: 0x1002}
 _MIGRAPHX_PLUGIN = "onnxruntime_ep_migraphx"
 _PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "MatMulNBits"})
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,13 @@ class Provider:
 
 def candidates(wanted: str, options: dict[str, str], threads: int | None) -> list[Provider]:
     """The installed providers to try, best first."""
-    plugin_devices = _migraphx_plugin_devices() if _short(wanted) in ("auto", "migraphx") else ()
+    try:
+        plugin_devices = _migraphx_plugin_devices() if _short(wanted) in ("auto", "migraphx") else ()
+    except EngineError as error:
+        if wanted != "auto":
+            raise
+        log.warning("Not using %s: %s", MIGRAPHX, error)
+        plugin_devices = ()
     installed = [*([MIGRAPHX] if plugin_devices else []), *ort.get_available_providers()]
     if wanted == "auto":
         names = [name for name in (MIGRAPHX, CUDA, CPU) if name in installed]
@@ -136,7 +145,7 @@ def _cores() -> int:
 def _migraphx_plugin_devices() -> tuple[Any, ...]:
     if not importlib.util.find_spec(_MIGRAPHX_PLUGIN):
         return ()
-    with runtime_errors(f"{_MIGRAPHX_PLUGIN} did not load (--provider cpu leaves it out)"):
+    with runtime_errors(f"{_MIGRAPHX_PLUGIN} did not load"):
         plugin = importlib.import_module(_MIGRAPHX_PLUGIN)
         ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
     return tuple(device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name())

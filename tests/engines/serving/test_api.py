@@ -14,6 +14,8 @@ from engines.protocol import ModelList
 from engines.serving.app import bind, create_app
 from tests.engines.serving.scripted import ScriptedEngine
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's view of /v1/completions
+
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 

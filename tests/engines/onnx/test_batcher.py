@@ -1,0 +1,170 @@
+import random
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from engines.onnx.batcher import Batcher
+from engines.onnx.grammar import Vocabulary
+from engines.onnx.kv import DeviceKvMemory
+from engines.onnx.layout import CHUNK
+from engines.onnx.providers import CPU, Provider
+from engines.onnx.sequence import Sequence
+from engines.onnx.text import Text
+from engines.serving.base import Generation
+from engines.serving.requests import Sampling
+from tests.engines.onnx.tiny import END, VOCABULARY, decoder_of, random_tokens
+
+
+class Bench:
+    def __init__(self, folder, **settings):
+        self.decoder = decoder_of(folder, **settings)
+        self.batcher = Batcher(self.decoder)
+        self.vocabulary = Vocabulary(Text(folder).tokenizer, VOCABULARY, [END])
+
+    def add(self, prompt, max_tokens=8, prompt_logprobs=None, **sampling):
+        sampling = Sampling(**{"temperature": 0, "ignore_eos": True} | sampling)
+        generation = Generation(
+            prompt=prompt, max_tokens=max_tokens, sampling=sampling, logprobs=0, prompt_logprobs=prompt_logprobs
+        )
+        steps = []
+        sequence = Sequence(generation, steps.append, self.vocabulary, {})
+        sequence.steps = steps
+        self.batcher.arrivals.append(sequence)
+        return sequence
+
+    def step(self):
+        for sequence, step in self.batcher.read_prompts() + self.batcher.decode():
+            sequence.emit(step)
+
+    def finish(self):
+        while self.batcher.busy:
+            self.step()
+
+    def answer(self, *args, **options):
+        sequence = self.add(*args, **options)
+        self.finish()
+        return sequence
+
+
+def logprobs(sequence):
+    entries = [*sequence.steps[0].prompt_logprobs, *(step.logprobs for step in sequence.steps)]
+    return [entry.chosen.logprob for entry in entries]
+
+
+def run_a_crowd(bench):
+    """Prompts that share parts, arrive at any step, queue for rows, and sometimes leave."""
+    chance, sequences = random.Random(1), []
+    for index in range(40):
+        prompt = random_tokens(600, index % 3)[: chance.choice([0, 5, 70, 600])]
+        prompt += random_tokens(chance.randint(1, 30), 100 + index)
+        sequences.append(bench.add(prompt, chance.randint(1, 30), 0 if index % 9 == 4 else None))
+        for _ in range(chance.randint(0, 4)):
+            bench.step()
+        if index % 7 == 6:
+            sequences.pop(chance.randint(-3, -1)).cancel()
+    bench.finish()
+    return sequences
+
+
+@pytest.mark.parametrize("mode", ["any shape", "fixed shapes", "copies by graph"])
+def test_an_answer_in_a_crowd_equals_the_answer_alone(llama, mode):
+    bench, alone = Bench(llama, max_num_seqs=6, fixed_shapes=mode == "fixed shapes"), Bench(llama, max_num_seqs=1)
+    if mode == "copies by graph":
+        kv = bench.decoder.kv
+        bench.decoder.kv = DeviceKvMemory(bench.decoder.layout, kv.rows, kv.capacity, np.dtype("f"), Provider(CPU))
+        bench.decoder._binding.cache_clear()
+        bench.batcher = Batcher(bench.decoder)
+    for index, sequence in enumerate(run_a_crowd(bench)):
+        asked = sequence.generation
+        expected = alone.answer(asked.prompt, asked.max_tokens, asked.prompt_logprobs, cache_salt=str(index))
+        assert sequence.tokens == expected.tokens
+        assert logprobs(sequence) == pytest.approx(logprobs(expected), abs=1e-3)
+    load = bench.batcher.load()
+    assert (load.running, load.waiting, load.kv_usage) == (0, 0, 0)
+    assert 0 < load.cache_hits < load.cache_queries
+
+
+def test_warm_up_runs_every_fixed_shape(llama, monkeypatch):
+    shapes, run = [], {}
+    monkeypatch.setattr(onnxruntime.IOBinding, "bind_cpu_input", spy(onnxruntime.IOBinding.bind_cpu_input, run, shapes))
+    bench = Bench(llama, max_num_seqs=6, fixed_shapes=True)
+    warmed = set(shapes)
+    shapes.clear()
+    run_a_crowd(bench)
+    assert set(shapes) == warmed
+    assert len(warmed) == 6
+
+
+def spy(bind, run, shapes):
+    def bind_and_note(binding, name, array):
+        run[name] = array.shape
+        if len(run) == 3:
+            shapes.append(tuple(sorted(run.items())))
+            run.clear()
+        bind(binding, name, array)
+
+    return bind_and_note
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_an_answer_can_fill_the_context_beside_others(llama, fixed_shapes):
+    bench = Bench(llama, fixed_shapes=fixed_shapes)
+    full = bench.add(random_tokens(1020), 4)
+    others = [bench.add(random_tokens(3, seed), 20) for seed in (1, 2)]
+    bench.finish()
+    assert [len(sequence.steps) for sequence in (full, *others)] == [4, 20, 20]
+
+
+def test_a_long_prompt_holds_up_neither_streams_nor_late_requests(llama):
+    bench = Bench(llama)
+    stream = bench.add(random_tokens(5, 1), 100)
+    bench.step()
+    long = bench.add(random_tokens(3 * CHUNK + 1, 2))
+    bench.step()
+    late = bench.add(random_tokens(20, 3))
+    bench.step()
+    assert (stream.generated, long.generated, late.generated) == (4, 0, 2)
+
+
+def test_prefix_reuse_is_kept_apart_by_salt(llama):
+    bench, prompt = Bench(llama), random_tokens(300)
+    first = bench.answer(prompt, cache_salt="a")
+    assert first.steps[0].cached_tokens == 0
+    assert bench.answer([*first.tokens, 1, 2], cache_salt="a").steps[0].cached_tokens == len(first.tokens) - 1
+    assert bench.answer(prompt, cache_salt="b").steps[0].cached_tokens == 0
+    assert bench.answer(prompt).steps[0].cached_tokens == 0
+
+
+def test_answers_to_one_prompt_share_its_reading(llama):
+    bench = Bench(llama)
+    sequences = [bench.add(random_tokens(2 * CHUNK)) for _ in range(3)]
+    bench.finish()
+    assert sum(2 * CHUNK - sequence.cached_tokens for sequence in sequences[1:]) <= CHUNK + 1
+
+
+def test_requests_beyond_the_memory_wait_in_order_of_priority(llama):
+    bench = Bench(llama, kv_cache_gib=2 * 1024 * 512 / 2**30, max_model_len=1024)  # one row and the spare
+    running = bench.add([1], 100)
+    bench.step()
+    patient, urgent = bench.add([2]), bench.add([3], priority=-1)
+    bench.step()
+    assert (bench.batcher.load().running, bench.batcher.load().waiting) == (1, 2)
+    running.cancel()
+    bench.step()
+    assert (patient.generated, urgent.generated) == (0, 2)
+
+
+def test_end_tokens(llama):
+    bench, ends = Bench(llama), {"logit_bias": {END: 100}}
+    assert [(s.text, s.finish_reason) for s in bench.answer([1], ignore_eos=False, **ends).steps] == [("", "stop")]
+    assert bench.answer([1], ignore_eos=False, min_tokens=3, **ends).generated == 4
+    assert bench.answer([1], **ends).steps[-1].finish_reason == "length"
+    assert bench.answer([1], logit_bias={7: 100}, stop_token_ids=[7]).tokens == [1, 7]
+
+
+def test_one_answer_failing_leaves_the_others(llama):
+    bench = Bench(llama)
+    impossible = bench.add([1], allowed_token_ids=[7], stop_token_ids=[7], min_tokens=1)
+    assert bench.answer([2]).generated == 8
+    assert "no token" in str(*impossible.steps)
