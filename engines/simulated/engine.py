@@ -23,6 +23,7 @@ from engines.simulated.writer import Writer, embedding
 
 DIMENSIONS, MAX_DIMENSIONS = 64, 4096
 THREAD_CHARS = 200_000  # a longer text is tokenized off the event loop
+COARSE_PAUSE_S = 0.003  # waking for every step would cost more than the chunks saved
 MAX_CATCH_UP_STEPS = 16  # between two turns of the event loop
 
 
@@ -32,6 +33,7 @@ class SimulatedEngine(Engine):
         self.faults = faults
         self._batcher = Batcher(profile)
         self._steps_per_token = steps_per_token
+        self._least_pause_s = COARSE_PAUSE_S if steps_per_token > 1 else 0.0
         self._arriving: deque[tuple[float, Run]] = deque()
         self._answers: dict[Run, _Answer] = {}
         self._waiters: dict[Run, asyncio.Event] = {}  # embeddings
@@ -108,20 +110,22 @@ class SimulatedEngine(Engine):
             unpaused += 1
             if (delay := clock - monotonic()) > 0 or unpaused > MAX_CATCH_UP_STEPS:
                 unpaused = 0
-                await asyncio.sleep(delay)
+                for run in list(batcher.decoding):
+                    self._deliver(run)
+                await asyncio.sleep(max(delay, self._least_pause_s) if delay > 0 else 0)
             if not seconds:
                 clock = monotonic()
-            _, ended = batcher.end_step()
-            for run in (*batcher.decoding, *ended):
+            for run in batcher.end_step()[1]:
                 self._deliver(run)
 
     def _deliver(self, run: Run) -> None:
         if answer := self._answers.get(run):
             steps = self._batcher.generated(run)
-            last = steps == run.output_tokens
-            due = steps > answer.sent * self._steps_per_token or last
-            if due and not answer.advance(self.faults, run.cached_tokens, last):
-                self._drop(run)
+            while steps > answer.sent * self._steps_per_token:
+                last = (answer.sent + 1) * self._steps_per_token >= run.output_tokens
+                if not answer.advance(self.faults, run.cached_tokens, last):
+                    self._drop(run)
+                    break
         elif done := self._waiters.get(run):
             done.set()
 

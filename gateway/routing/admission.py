@@ -5,13 +5,15 @@ import math
 from itertools import islice
 
 from gateway.routing.job import Job
-from gateway.routing.lane import FIRST_TOKEN_STEPS, Lane
+from gateway.routing.lane import Lane
 from gateway.routing.policies import Offer
 from loadtests.measures import Slo
 
 AIM = 0.92  # of a latency limit, to leave room for error
 CALM = 0.5  # of the TPOT limit
-HOLD = 0.25
+HOLD = 0.25  # of the TTFT limit
+WORTH_WAITING = 0.25  # of a prompt, cached on a lane that has no room just now
+LAST_CALL = 0.1  # of the TTFT limit: with this much to spare, a job stops waiting for its cache
 HOLD_S = 1.0  # the prefill that may wait inside an engine, where priorities no longer reach it
 MAX_MEASURED = 128  # streams of a lane
 
@@ -34,9 +36,9 @@ class Admission:
         if not self.guarding or job.admitted:
             return self._first_with_room(job, offers, now)
         left_s = job._arrived_at + AIM * self.ttft_s - now
-        hopeful = False
+        hopeful, best = False, 0.0
         for offer in offers:
-            _, _, lane, prefill_s, _ = offer
+            _, _, lane, prefill_s, cached = offer
             if not lane.trusted:
                 if lane.replica.in_flight < lane.ceiling:
                     return offer
@@ -44,9 +46,13 @@ class Admission:
                 continue
             step_s = lane.step_s + lane.sequence_s * lane.batch + lane.context_s * (lane.context + job._tokens)
             backlog_s = lane.free_at - now if lane.free_at > now else 0.0
-            if lane.request_s + backlog_s + prefill_s + FIRST_TOKEN_STEPS * step_s > left_s:
+            spare_s = left_s - lane.request_s - backlog_s - prefill_s
+            if spare_s < 0:
                 continue
             hopeful = True
+            if cached < best - WORTH_WAITING and spare_s > LAST_CALL * self.ttft_s and self._patient:
+                continue
+            best = max(best, cached)
             if self._full(lane, job) or self._harms(lane, job, prefill_s, step_s, now):
                 continue
             if backlog_s <= self.hold_s:

@@ -54,6 +54,7 @@ class Job:
     _tokens: float  # estimates, of the prompt
     _output: float  # and of the answer
     _arrived_at: float
+    _work_s: float  # the engine time that it needs; known only if it waits
     _lane: "Lane | None" = None
     _started_at: float
     _ticket_s: float  # the lane's `work_s` with this job's prefill

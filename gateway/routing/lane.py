@@ -11,7 +11,6 @@ from gateway.routing.speed import Speed, Terms
 SETTLED = 8  # samples, after which a speed is believed
 UTILIZATION_S = 4.0  # how far back the share of time spent on prefill looks
 METRICS_LAST_S = 5.0
-FIRST_TOKEN_STEPS = 1.5  # the rest of the step under way, and its own
 
 
 class Snapshot(NamedTuple):
@@ -84,6 +83,11 @@ class Lane(Cache):
     def step_time(self) -> float:
         return self.step_s + self.sequence_s * self.batch + self.context_s * self.context
 
+    def work_for(self, job: Job, cached: float) -> float:
+        fresh = job._tokens * (1 - cached)
+        prefill_s = fresh * (self.token_s + self.pair_s * (job._tokens - fresh / 2))
+        return prefill_s + (1 + job._output) * (self.sequence_s + self.context_s * job._tokens)
+
     def backlog_s(self, now: float) -> float:
         return self.free_at - now if self.free_at > now else 0.0
 
@@ -121,7 +125,9 @@ class Lane(Cache):
             lateness = max(1.0, waited_s / (2 * expected_s + 0.25))
         samples = self.speed.samples
         novelty = self.replica.in_flight / (1 + samples) if samples < SETTLED else 0.0
-        self.weight = lateness**2 * (1 + novelty) / (1 - 0.9 * min(1.0, self._last_load.kv_usage or 0.0) ** 8)
+        self.weight = (
+            self.stretch * lateness**2 * (1 + novelty) / (1 - 0.9 * min(1.0, self._last_load.kv_usage or 0.0) ** 8)
+        )
         self.trusted = samples >= SETTLED or waited_s > 2 * hold_s
         self.queues = waited_s > hold_s + self.request_s and self._last_load.waiting != 0
 

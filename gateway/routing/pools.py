@@ -38,7 +38,7 @@ def shortlist(lanes: list[Lane], trail: list[Holders], turn: int) -> list[Lane]:
     if trail:
         for cache in islice(reversed(trail[-1]), 3):
             if cache not in few and cache in lanes:
-                few.append(cache)  # type: ignore[arg-type]
+                few.append(cache)
     return few
 
 

@@ -9,7 +9,7 @@ from engines.load import EngineLoad
 from engines.protocol import Usage
 from gateway.routing.admission import Admission, Verdict
 from gateway.routing.job import Job, Refusal, Replica
-from gateway.routing.lane import FIRST_TOKEN_STEPS, Lane
+from gateway.routing.lane import Lane
 from gateway.routing.peers import Peers
 from gateway.routing.policies import Offer, preference, price
 from gateway.routing.pools import SHORTLIST, Pool, find_pool, shortlist
@@ -24,6 +24,7 @@ SURVEYED_PER_TICK = 32  # lanes
 PROBE_S, PROBE_JOBS = 5.0, 32  # a lane left idle for both gets the next job
 MAX_PASSED = 8  # waiting jobs that a later one may pass
 RETRY_S = 1.0
+SMALL_FIRST = 20.0
 
 
 class Scheduler:
@@ -43,7 +44,7 @@ class Scheduler:
 
     @property
     def queued(self) -> int:
-        return len(self._waiting.ranks)
+        return len(self._waiting.jobs)
 
     def configure(self, replicas: Sequence[Replica], settings: RoutingSettings, slo: Slo | None, now: float) -> None:
         """At start and on every reload. Jobs on a replica that has left still finish here."""
@@ -78,13 +79,8 @@ class Scheduler:
             lane = self._lanes.get(job.only) or Lane(job.only, next(self._numbers), now)
             trail = self._index.trail(job._keys)
             self._start(job, self._offers(job, [lane], trail, now)[0], trail, now)
-        elif self._waiting.ranks:
-            self._waiting.add(job)
-            self._drain(now)
-            self._trim(job, now)
-        elif (outcome := self._place(job, now)) is Verdict.WAIT:
-            self._waiting.add(job)
-            self._trim(job, now)
+        elif self._waiting.jobs or (outcome := self._place(job, now)) is Verdict.WAIT:
+            self._enqueue(job, now)
         elif outcome:
             self._refuse(job, outcome, now)
 
@@ -100,16 +96,16 @@ class Scheduler:
         job._first_at = now
         if job._timed:
             since, sent = job._timed
-            lane.learn(since, sent._replace(at=now), 1, FIRST_TOKEN_STEPS)
+            lane.learn(since, sent._replace(at=now), 1, 0)
             job._timed = lane.snapshot(now, 0.0)._replace(tokens=sent.tokens, pairs=sent.pairs), sent
-        if self._waiting.ranks:
+        if self._waiting.jobs:
             self._drain(now)
 
     def finish(self, job: Job, usage: Usage | None, now: float) -> None:
         """Any ending, queued or started; safe to repeat. `usage` is given when a replica answered in full."""
         lane = job._lane
         if lane is None:
-            if job in self._waiting.ranks:
+            if job in self._waiting.jobs:
                 self._waiting.remove(job)
             return
         job._lane = job.replica = None
@@ -131,7 +127,7 @@ class Scheduler:
         lane.measured = False
         if not lane.batch:
             lane.free_at, lane.context = now, 0.0
-        if self._waiting.ranks:
+        if self._waiting.jobs:
             self._drain(now)
 
     def observe(self, replica: Replica, load: EngineLoad, now: float) -> None:
@@ -147,10 +143,8 @@ class Scheduler:
             self._survey(self._rota[0], now)
         self._size_caches()
         self._peers.expire(self._named, now)
-        for job in [job for job in self._waiting.ranks if now - job._arrived_at > self._patience_s(job)]:
-            self._waiting.remove(job)
-            if outcome := self._place(job, now):
-                self._refuse(job, outcome, now)
+        for job in [job for job in self._waiting.jobs if now - job._arrived_at > self._patience_s(job)]:
+            self._leave_queue(job, self._place(job, now), now)
         self._drain(now)
 
     def news(self, now: float) -> bytes:
@@ -234,25 +228,38 @@ class Scheduler:
         job._lane, job.replica = lane, replica
         job.start(replica, now)
 
+    def _enqueue(self, job: Job, now: float) -> None:
+        waiting, lanes = self._waiting, list(self._lanes.values())
+        cached = cached_shares(self._index.trail(job._keys), job._size, lanes)
+        job._work_s = lanes[0].work_for(job, max(cached.values(), default=0.0))  # any one lane serves as the measure
+        waiting.add(job, SMALL_FIRST if self._admission.guarding else 0.0)
+        line = waiting.jobs[job]
+        self._drain(now)
+        if job in waiting.jobs and now - line.lost_at < self._admission.hold_s and job._work_s >= line.lost_work_s:
+            waiting.remove(job)  # one like it has just waited in vain
+            self._refuse(job, Verdict.LATE, now)
+        if self.queued > self._settings.max_queued and not (last := waiting.least_deserving()).admitted:
+            waiting.remove(last)
+            self._refuse(last, Refusal.QUEUE_FULL, now)
+
     def _drain(self, now: float) -> None:
         passed: Counter[object] = Counter()
         for job in self._waiting:
             kind = job.arm, job.needs
-            if (passed[kind] >= MAX_PASSED and kind in self._pools) or job not in self._waiting.ranks:
+            if passed[kind] >= MAX_PASSED and kind in self._pools:
                 continue
-            outcome = self._place(job, now)
-            if outcome is Verdict.WAIT:
+            if (outcome := self._place(job, now)) is Verdict.WAIT:
                 passed[kind] += 1
-                continue
-            self._waiting.remove(job, served=not outcome)
-            if outcome:
-                self._refuse(job, outcome, now)
+            else:
+                self._leave_queue(job, outcome, now)
 
-    def _trim(self, job: Job, now: float) -> None:
-        """The job has joined the queue: refuse whichever is last if there are too many."""
-        if self.queued > self._settings.max_queued and not (last := self._waiting.last).admitted:
-            self._waiting.remove(last)
-            self._refuse(last, Refusal.QUEUE_FULL, now)
+    def _leave_queue(self, job: Job, outcome: Verdict | Refusal | None, now: float) -> None:
+        line = self._waiting.jobs[job]
+        self._waiting.remove(job, served=not outcome)
+        if outcome is Verdict.LATE and now - job._arrived_at > self._admission.hold_s:
+            line.lost_at, line.lost_work_s = now, job._work_s
+        if outcome:
+            self._refuse(job, outcome, now)
 
     def _refuse(self, job: Job, cause: Verdict | Refusal, now: float) -> None:
         if isinstance(cause, Verdict):

@@ -10,12 +10,14 @@ PolicyName = Literal["adaptive", "round-robin", "least-in-flight", "cheapest-wit
 class RoutingSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    policy: PolicyName = Field("adaptive", description="How a backend is chosen.")
-    max_queued: int = Field(1024, ge=0, description="Most requests that wait in each gateway process.")
-    max_wait_s: float = Field(60.0, gt=0, description="How long a request may wait for a backend to have room.")
+    policy: PolicyName = Field(default="adaptive", description="How a backend is chosen.")
+    max_queued: int = Field(default=1024, ge=0, description="Most requests that wait in each gateway process.")
+    max_wait_s: float = Field(default=60.0, gt=0, description="How long a request may wait for a backend to have room.")
     overflow_to_fallback: bool = Field(
-        False, description="Use fallback backends when the others are full, as well as when they are down."
+        default=False, description="Use fallback backends when the others are full, as well as when they are down."
     )
     kv_tokens: int = Field(
-        500_000, gt=0, description="The size assumed for the KV cache of an engine that does not report its own."
+        default=500_000,
+        gt=0,
+        description="The size assumed for the KV cache of an engine that does not report its own.",
     )

@@ -14,7 +14,7 @@ import numpy as np
 class Terms(NamedTuple):
     """Amounts of each kind of work, or the seconds that one unit of each takes."""
 
-    request: float  # what every request pays: the network, tokenizing
+    request: float  # what every request pays: the network, tokenizing, the step under way
     token: float  # a prefilled token
     pair: float  # a prefilled token attending to an earlier one
     step: float  # a decode step
@@ -29,15 +29,16 @@ _IGNORANCE = 4.0 * _TOGETHER + 1.0 * _APART
 _DRIFT_PER_S = 2e-3 * _TOGETHER + 2e-4 * _APART
 _NOISE = 0.25**2
 _SURPRISE = 2.0  # in standard deviations
-_RANGE = 16.0  # of each logarithm, around the first guess
+_PULL = 0.002  # towards the proportions of the first guess
+_RANGE = 16.0
 
 
 class Speed:
-    def __init__(self, guess: Terms = FIRST_GUESS) -> None:
-        self.rates = guess
+    def __init__(self) -> None:
+        self.rates = FIRST_GUESS
         self.samples = 0
         self.sampled_at = -math.inf
-        self._logs = np.log(guess)
+        self._logs = np.zeros(len(FIRST_GUESS))  # relative to the first guess
         self._doubt = _IGNORANCE.copy()
         self._surprises = 0  # in a row, signed
 
@@ -66,7 +67,10 @@ class Speed:
         spread = doubt @ shares
         gain = spread / (shares @ spread + _NOISE)
         doubt -= np.outer(gain, spread)
-        self._logs = np.log(FIRST_GUESS) + (self._logs + gain * error - np.log(FIRST_GUESS)).clip(-_RANGE, _RANGE)
-        self.rates = Terms(*np.exp(self._logs).tolist())
+        logs = self._logs + gain * error
+        # Uniform traffic cannot tell the rates apart, and one that wandered to nothing would never come back.
+        logs -= (logs - logs.sum() / len(logs)) * _PULL
+        self._logs = logs.clip(-_RANGE, _RANGE)
+        self.rates = Terms(*(np.exp(self._logs) * FIRST_GUESS).tolist())
         self.samples += 1
         self.sampled_at = now

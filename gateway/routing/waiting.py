@@ -1,53 +1,66 @@
-"""The gateway's queue: retries first, then by priority, then in fair shares of tokens between tenants."""
+"""The gateway's queue: retries first, then by priority, then in fair shares between tenants."""
 
-from bisect import bisect_left, insort
+from bisect import insort
 from collections.abc import Iterator
-from itertools import count
+from heapq import heapify, heappop, heapreplace
 
 from gateway.routing.job import Job
 
-Rank = tuple[bool, int, float, int]
+Standing = tuple[bool, int]  # least goes first
+
+
+class Line:
+    """One tenant's jobs of one standing."""
+
+    def __init__(self, standing: Standing, served_s: float) -> None:
+        self.standing = standing
+        self.served_s = served_s  # engine time, on a clock that all lines share
+        self.jobs: list[Job] = []
+        self.lost_at = self.lost_work_s = -1e9  # of the last job that waited in vain
 
 
 class Waiting:
-    """Start-time fair queueing: a tenant's jobs are spaced out by their size on a clock that only service moves."""
-
     def __init__(self) -> None:
-        self.ranks: dict[Job, Rank] = {}  # oldest first
-        self._line: list[Job] = []
-        self._clock = 0.0
-        self._next_start: dict[str, float] = {}
-        self._arrivals = count()
+        self.jobs: dict[Job, Line] = {}  # oldest first
+        self._lines: dict[tuple[Standing, str], Line] = {}
+        self._clock_s = 0.0
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(self._line.copy())
+        """In the order of service. Jobs may be removed meanwhile."""
+        heads = [
+            (line.standing, line.served_s, number, iter(line.jobs.copy()))
+            for number, line in enumerate(self._lines.values())
+        ]
+        heapify(heads)
+        while heads:
+            standing, served_s, number, jobs = heads[0]
+            if (job := next(jobs, None)) is None:
+                heappop(heads)
+            elif job in self.jobs:
+                heapreplace(heads, (standing, served_s + job._work_s, number, jobs))
+                yield job
 
-    @property
-    def last(self) -> Job:
-        return self._line[-1]
-
-    def add(self, job: Job) -> None:
-        start = max(self._clock, self._next_start.get(job.tenant, 0.0))
-        self._next_start[job.tenant] = start + _size(job)
-        self.ranks[job] = (not job.admitted, -job.priority, start, next(self._arrivals))
-        insort(self._line, job, key=self.ranks.__getitem__)
-
-    def ahead_of(self, job: Job) -> list[Job]:
-        return self._line[: self._place(job)]
+    def add(self, job: Job, patience: float) -> None:
+        """Within its line, the job lets others pass for `patience` times the engine time that it needs."""
+        key = _key(job)
+        if key not in self._lines:
+            self._lines[key] = Line(key[0], self._clock_s)
+        self.jobs[job] = line = self._lines[key]
+        insort(line.jobs, job, key=lambda each: each._arrived_at + patience * each._work_s)
 
     def remove(self, job: Job, served: bool = False) -> None:
-        del self._line[self._place(job)]
-        start = self.ranks.pop(job)[2]
+        line = self.jobs.pop(job)
+        line.jobs.remove(job)
         if served:
-            self._clock = max(self._clock, start)
-        else:
-            self._next_start[job.tenant] -= _size(job)  # a tenant pays only for what it gets
-        if not self.ranks:
-            self._next_start.clear()
+            self._clock_s = line.served_s
+            line.served_s += job._work_s
+        if not line.jobs:
+            del self._lines[_key(job)]
 
-    def _place(self, job: Job) -> int:
-        return bisect_left(self._line, self.ranks[job], key=self.ranks.__getitem__)
+    def least_deserving(self) -> Job:
+        """The last of the longest line of the lowest standing."""
+        return max(self._lines.values(), key=lambda line: (line.standing, len(line.jobs))).jobs[-1]
 
 
-def _size(job: Job) -> float:
-    return 1 + job._tokens + job._output
+def _key(job: Job) -> tuple[Standing, str]:
+    return (not job.admitted, -job.priority), job.tenant
