@@ -39,7 +39,7 @@ class Recorder:
         self.tally = Tally(run.slo)
         self.watch = Watch()
         self._parts: defaultdict[str, Tally] = defaultdict(lambda: Tally(run.slo))
-        self._latest: dict[str, Report] = {}
+        self._latest: dict[int, Report] = {}
         self._loop_lag, self._send_lag = Histogram(), Histogram()
 
     @property
@@ -57,8 +57,8 @@ class Recorder:
         return self.phase == "search" and self.tally.requests - self.tally.met > HOPELESS_MISSES * allowed + 1
 
     def add(self, report: Report) -> None:
-        before = self._latest.get(report.source, Report())
-        self._latest[report.source] = report
+        before = self._latest.get(report.part, Report())
+        self._latest[report.part] = report
         self.watch.measuring = report.window_s > before.window_s or not self.load.steady
         if self.watch.measuring or report.window_s:
             for lag_s in report.lags_s:  # a long stall also swallowed the probes that were due during it

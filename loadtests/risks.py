@@ -55,7 +55,7 @@ def _between_backends(run: Run) -> Iterator[str]:
     lengths = [length for step in run.headline_steps().values() if (length := step.summary.mean_output_tokens)]
     varied = run.workload.spread or run.workload.file_sha256
     if lengths and max(lengths) > min(lengths) * (1.25 if varied else 1 + LENGTH_TOLERANCE):
-        yield f"The backends did unequal work: their answers average from {min(lengths):.0f} to {max(lengths):.0f} tokens."
+        yield f"The backends did unequal work: answers average from {min(lengths):.0f} to {max(lengths):.0f} tokens."
 
 
 def _of_hardware(steps: list[Step]) -> Iterator[str]:
@@ -83,7 +83,7 @@ def _of_measurement(run: Run, steps: list[Step], headline: Step) -> Iterator[str
     if summary.without_usage:
         yield f"{summary.without_usage:,} replies had no usage, so they add no tokens and no time per token"
     if (summary.tokens_per_chunk or 0) > 1.5 and summary.tpot_ms.count:
-        yield f"chunks carry {summary.tokens_per_chunk:.1f} tokens each, so the gaps between them exceed the time per token"
+        yield f"chunks carry {summary.tokens_per_chunk:.1f} tokens each, so their gaps exceed the time per token"
     if headline.phase == "search" and summary.window_s * 1000 < TRIAL_LIFETIMES * (summary.e2e_ms.p50 or 0):
         yield "trials were too short for queues to settle, which overstates capacity: raise --trial"
     if workload.file_sha256 or workload.spread or workload.turns > 1:

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from engines.gpus.sources import GpuSource, exporter_source, local_source
+from gateway.cli.errors import plain_errors
 from gateway.cli.load_options import Where, positive
 from loadtests.errors import LoadTestError
 from loadtests.running.course import Address
 from loadtests.targets import Lineup, checked_url, direct, through_gateway
-
-DEFAULT_MODEL = "llama"
 
 
 @contextmanager
@@ -30,8 +29,12 @@ def reach(where: Where, routed: bool) -> Iterator[Callable[[], Awaitable[Lineup]
         yield lambda: _servers(where)
     else:
         from gateway.cli.connection import gateway_for
+        from gateway.config import load_config
+        from gateway.config.sources import DEFAULT_NAME
 
-        with gateway_for(where.model or DEFAULT_MODEL, where.config) as gateway:
+        with plain_errors():
+            model = where.model or (next(iter(load_config(where.config).models), "") if where.config else DEFAULT_NAME)
+        with gateway_for(model, where.config) as gateway:
             address = Address(gateway.url, where.api_key or gateway.api_key)
             yield lambda: _gateway(where, address, gateway.admin_token, routed)
 

@@ -89,18 +89,21 @@ def loadtest(where: Where, pace: Pace, what: What, how: How, swarm: Swarm, outpu
     With no --url, --backend or --config, it uses the local gateway, or starts one for the run.
     """
     from gateway.cli.load_run import execute
+    from loadtests.errors import LoadTestError
     from loadtests.pilot.program import Pilot
     from loadtests.running.crew import Crew
+    from loadtests.swarm.crew import LocustCrew
 
     pace.levels()
     crew = Crew(how.processes)
     if swarm != Swarm():
-        from loadtests.locust.crew import LocustCrew
-
         if pace.rate or pace.speed or pace.search:
             fail("Locust's users are a closed loop: give --concurrency", 2)
         local = swarm.locust_workers if swarm.locust_workers is not None else int(not swarm.locust_remote_workers)
-        crew = LocustCrew(local, swarm.locust_remote_workers, swarm.locust_bind, swarm.locust_web)
+        try:
+            crew = LocustCrew(local, swarm.locust_remote_workers, swarm.locust_bind, swarm.locust_web)
+        except LoadTestError as error:
+            fail(error, 2)
     search = Pilot(1, pace.duration or DEFAULT_DURATION_S, pace.warmup, pace.arrivals, parity=False)
     execute("loadtest", search if pace.search else pace, crew, where, what, how, outputs, pace.routed)
 

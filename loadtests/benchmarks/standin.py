@@ -31,7 +31,7 @@ PAGES = {
     b"/health": b"{}",
     b"/version": b'{"version":"0.0.0"}',
     b"/v1/models": b'{"object":"list","data":[{"id":"llama","object":"model","created":1798892448,'
-    b'"owned_by":"vllm","root":"llama","max_model_len":131072,"simulated":true}]}',
+    b'"owned_by":"vllm","root":"standin","max_model_len":131072,"simulated":true}]}',
 }
 
 

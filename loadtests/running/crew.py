@@ -3,6 +3,7 @@
 import asyncio
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Self
@@ -84,8 +85,9 @@ class Crew:
 
 class _Step:
     def __init__(self, job: Job, hands: list[Hand], on_report: Callable[[Report], bool | None]) -> None:
-        self._load, self._hands, self._on_report = job.load, hands, on_report
-        self._latest = dict.fromkeys(hands, Report())
+        """`hands` has an entry for each part of the job, and one may stand for several."""
+        self._load, self._hands, self._on_report = job.load, Counter(hands), on_report
+        self._latest = dict.fromkeys(range(len(hands)), Report())
         self._started = monotonic()
         self._measuring, self._stopping = not job.load.steady, False
 
@@ -102,8 +104,11 @@ class _Step:
             raise failure
 
     async def _listen(self, hand: Hand) -> None:
-        while not self._latest[hand].last:
-            self._latest[hand] = report = await hand.hear()
+        parts = self._hands[hand]
+        while parts:
+            report = await hand.hear()
+            self._latest[report.part] = report
+            parts -= report.last
             if self._on_report(report) or all(latest.finished for latest in self._latest.values()):
                 self._stop()
             elif not self._measuring and not self._stopping and self._warm():

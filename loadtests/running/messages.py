@@ -1,7 +1,8 @@
 """What passes between the command and the processes that send its load: MessagePack, each after its length."""
 
+import os
 from collections.abc import Callable
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 
@@ -19,7 +20,7 @@ Order = Job | Literal["start", "measure", "stop"]
 class Report(msgspec.Struct, kw_only=True):
     """What one process has seen since its last report, and where it stands."""
 
-    source: str = ""
+    part: int = 0
     samples: list[Sample] = []
     lags_s: list[float] = []  # how late its own timers fired
     cpu_s: float = 0.0
@@ -33,7 +34,7 @@ class Report(msgspec.Struct, kw_only=True):
     @classmethod
     def of(cls, course: Course, samples: list[Sample], lags_s: list[float], cpu_s: float, in_flight: int) -> "Report":
         return cls(
-            source=str(course.job.part),
+            part=course.job.part,
             samples=samples,
             lags_s=lags_s,
             cpu_s=cpu_s,
@@ -46,8 +47,18 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def pack(message: Order | Report) -> bytes:
-    data = msgspec.msgpack.encode(message)
+    return framed(msgspec.msgpack.encode(message))
+
+
+def framed(data: bytes) -> bytes:
     return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def claim_stdout() -> BinaryIO:
+    """Keeps standard output for reports alone: whatever a library prints goes to standard error."""
+    reports = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return reports
 
 
 def read_order(read: Callable[[int], bytes]) -> Order | None:

@@ -12,7 +12,7 @@ import uvloop
 
 from loadtests.running.course import Job
 from loadtests.running.driver import Driver
-from loadtests.running.messages import LAG_PROBE_S, REPORT_EVERY_S, Order, Report, pack, read_order
+from loadtests.running.messages import LAG_PROBE_S, REPORT_EVERY_S, Order, Report, claim_stdout, pack, read_order
 from loadtests.running.meter import Sample
 
 OPEN_FILES = 1_000_000
@@ -61,7 +61,7 @@ async def next_order() -> Order | None:
 
 
 async def work() -> None:
-    pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, sys.stdout.buffer)
+    pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, claim_stdout())
     while isinstance(job := await next_order(), Job):
         gc.collect()
         gc.freeze()  # a collection that walked a large trace would stall every stream

@@ -1,0 +1,1 @@
+"""Load from Locust workers, on any number of machines, reported like our own."""

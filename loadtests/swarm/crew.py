@@ -1,0 +1,39 @@
+from importlib.util import find_spec
+
+import msgspec
+
+from engines.ports import free_port
+from loadtests.errors import LoadTestError
+from loadtests.running.course import Job
+from loadtests.running.crew import Crew, Hand
+
+
+class Swarm(msgspec.Struct, frozen=True):
+    local_workers: int
+    workers: int  # those on other machines too
+    host: str
+    port: int
+    web_port: int | None
+
+
+class LocustCrew(Crew):
+    """One Locust master, which passes a part of each job to each of its workers."""
+
+    def __init__(self, local_workers: int, remote_workers: int, bind: str | None, web_port: int | None) -> None:
+        super().__init__()
+        if not find_spec("locust"):
+            raise LoadTestError("Locust is not installed: pip install 'llm-vendor-gateway[locust]'")
+        if not local_workers + remote_workers or (remote_workers and not bind):
+            raise LoadTestError("Locust needs a worker, and remote workers need --locust-bind HOST:PORT")
+        host, _, port = (bind or f"127.0.0.1:{free_port()}").rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise LoadTestError(f"--locust-bind takes HOST:PORT, not {bind!r}")
+        self._swarm = Swarm(local_workers, local_workers + remote_workers, host, int(port), web_port)
+
+    async def hire(self, job: Job) -> list[tuple[Hand, Job]]:
+        workers = self._swarm.workers
+        if min(job.load.concurrency or 0, job.load.planned or workers) < workers:
+            raise LoadTestError(f"{workers} Locust workers need a --concurrency, and --requests, of at least {workers}")
+        if not self._hands:
+            self._hands.append(await Hand.start("loadtests.swarm.master", msgspec.json.encode(self._swarm).decode()))
+        return [(self._hands[0], msgspec.structs.replace(job, part=part, parts=workers)) for part in range(workers)]
