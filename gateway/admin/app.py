@@ -7,9 +7,12 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from gateway.admin.experiments import experiment_routes
 from gateway.admin.fleet import fleet_routes
 from gateway.admin.public import public_routes
 from gateway.admin.replies import error_response, headers_of
+from gateway.admin.reports import report_routes
+from gateway.dashboard.routes import dashboard_routes
 from gateway.errors import ApiError, SetupError
 from gateway.relay.endpoints import ENDPOINTS, STORED_ACTIONS
 from gateway.state.store import StoreError
@@ -38,7 +41,10 @@ def build_app(worker: "Worker") -> FastAPI:
 
     admin = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(require_admin)])
     admin.include_router(fleet_routes(worker))
+    admin.include_router(experiment_routes(worker))
+    admin.include_router(report_routes())
     app.include_router(public_routes(worker))
+    app.include_router(dashboard_routes())
     app.include_router(admin)
     for kind in ApiError, SetupError, HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _answer_error)

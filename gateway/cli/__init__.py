@@ -2,7 +2,7 @@
 
 import typer
 
-from gateway.cli import doctor, engine, keys, loadtest, serve, steer
+from gateway.cli import demo, doctor, engine, keys, loadtest, serve, split, status, steer
 
 app = typer.Typer(
     help="One OpenAI-compatible endpoint for NVIDIA and AMD GPUs, and a load tester that compares them.",
@@ -11,7 +11,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in serve, loadtest, steer, doctor:
+for module in serve, loadtest, status, split, steer, doctor, demo:
     app.add_typer(module.commands)
 app.add_typer(engine.commands, name="engine")
 app.add_typer(keys.commands, name="keys")

@@ -1,0 +1,32 @@
+"""`gateway demo`."""
+
+import enum
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from gateway.cli.errors import plain_errors
+
+commands = typer.Typer()
+
+
+class Fault(enum.StrEnum):
+    none = "none"
+    errors = "errors"
+    slow = "slow"
+    nonsense = "nonsense"
+
+
+@commands.command()
+def demo(
+    fault: Annotated[Fault, Option(help="What goes wrong with the canary once it has traffic.")] = Fault.none,
+    duration: Annotated[float, Option(min=1, max=86400, help="Seconds until it stops by itself.")] = 900,
+    rate: Annotated[float, Option(min=1, max=500, help="Requests a second.")] = 40,
+    port: Annotated[int | None, Option(min=1, max=65535, help="[default: any free one]")] = None,
+) -> None:
+    """Watch a rollout between two simulated vendors, with traffic and the dashboard. It needs no GPU."""
+    from gateway.dashboard.demo import run
+
+    with plain_errors():
+        run(fault, duration, rate, port)

@@ -1,0 +1,169 @@
+"""A gateway's status in a terminal. Names and messages come from servers, so none is read as markup."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from engines.errors import EngineError
+
+Json = dict[str, Any]
+Row = dict[str, str | None]
+
+PIPE_WIDTH = 200
+STYLES = {"up": "green", "down": "bold red", "draining": "yellow", "starting": "yellow"}
+
+
+def show(read: Callable[[], Json], as_json: bool, every_s: float | None) -> None:
+    """A watch lasts through a gateway's restart, but needs it to be there at first."""
+    console, first = Console(), read()
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
+    updates = _updates(read, first, every_s)
+    with suppress(KeyboardInterrupt):
+        if as_json:
+            for status in updates:
+                print(json.dumps(status, indent=None if every_s else 2), flush=True)
+        elif every_s and console.is_terminal:
+            with Live(console=console, auto_refresh=False, screen=True) as live:
+                for status in updates:
+                    live.update(Group(*_parts(status)), refresh=True)
+        else:
+            for status in updates:
+                console.print(Group(*_parts(status)))
+
+
+def _updates(read: Callable[[], Json], first: Json, every_s: float | None) -> Iterator[Json]:
+    yield first
+    while every_s:
+        time.sleep(every_s)
+        try:
+            yield read()
+        except EngineError as error:
+            yield {"format": 1, "error": str(error)}
+
+
+def event_line(event: Json) -> Text:
+    about, by = event["model"] and f"{event['model']}: ", event["who"] and f" (by {event['who']})"
+    line = f"{_clock(event['time'])}  {about or ''}{event['message']}{by or ''}"
+    return _text(line, "red" if event["kind"] == "rollback" else "")
+
+
+def _parts(status: Json) -> Iterator[RenderableType]:
+    if "error" in status:
+        yield _text(f"The gateway does not answer: {status['error']}", "bold red")
+        return
+    processes = f"{status['processes']} process{'es' * (status['processes'] > 1)}"
+    yield _text(f"{status['url']}, {processes}. For the dashboard: gateway status --link", "dim")
+    if not status["shared_state"]:
+        yield _text("Redis cannot be reached: this replica runs on its own state, and rollouts wait.", "bold red")
+    for name, model in status["models"].items():
+        yield Text()
+        yield _text(f"{name}, {model['queued']:,} queued" if model["queued"] else name, "bold")
+        if any(backend["simulated"] for backend in model["backends"]):
+            yield _text("Simulated: these figures come from simulated engines, not from real hardware.", "yellow")
+        yield _table([_backend(backend) for backend in model["backends"]], text_columns=3)
+        yield from (_text(f"{b['name']}: {b['problem']}", "red") for b in model["backends"] if b["state"] == "down")
+        if model["experiment"]:
+            yield from _experiment(model["experiment"])
+    if status["events"]:
+        yield Text("\nRecent events", "bold")
+        yield from map(event_line, reversed(status["events"]))
+
+
+def _backend(backend: Json) -> Row:
+    gpus, load = backend["gpus"], backend["load"] or {}
+
+    def across(combine: Callable[[list[float]], float], field: str) -> float | None:
+        readings = [gpu[field] for gpu in gpus]
+        return combine(readings) if readings and None not in readings else None
+
+    return {
+        "Backend": backend["name"],
+        "Arm": "(fallback)" if backend["fallback"] else backend["arm"],
+        "State": backend["state"],
+        "Open": f"{backend['in_flight']:,}",
+        "Waiting": _number(load.get("waiting"), ",.0f"),
+        "KV cache": _number(load.get("kv_usage"), ".0%"),
+        "GPU busy": _number(across(lambda shares: sum(shares) / len(shares), "utilization"), ".0%"),
+        "GiB": _number(across(lambda used: sum(used) / 2**30, "vram_used_bytes"), ".0f"),
+        "°C": _number(across(max, "temperature_c"), ".0f"),
+        "W": _number(across(sum, "power_w"), ",.0f"),
+    }
+
+
+def _experiment(report: Json) -> Iterator[RenderableType]:
+    columns = {name: _arm(arm) for name, arm in report["arms"].items()}
+    rows: list[Row] = [
+        {"": label} | {name: figures[label] for name, figures in columns.items()}
+        for label in next(iter(columns.values()))
+        if any(figures[label] for figures in columns.values())
+    ]
+    yield Text()
+    yield _text(f"Since {_clock(report['since'])}" + (f", set by {report['who']}" if report["split"] else ""), "dim")
+    yield _table(rows, text_columns=1)
+    yield Text()
+    if rollout := report["rollout"]:
+        at = f" at step {rollout['step'] + 1} of {len(rollout['steps'])}" if rollout["step"] >= 0 else ""
+        detail = rollout["reason"] or report["waiting_for"] or "moving on"
+        style = "bold red" if rollout["state"] == "rolled back" else "bold"
+        yield _text(f"Rollout of {rollout['canary']}, {rollout['state']}{at}: {detail}.", style)
+    yield from (_text(comparison["sentence"], "bold") for comparison in report["comparisons"])
+    if shadow := report["shadow"]:
+        yield _text(
+            f"Shadow, {shadow['pairs']:,} pairs and {shadow['errors']:,} failed: {shadow['comparison']['sentence']}"
+        )
+    yield from (_text(f"Warning: {warning}", "yellow") for warning in report["warnings"])
+
+
+def _arm(arm: Json) -> Row:
+    def latency(field: str) -> str | None:
+        values = arm[field].values()
+        return None if None in values else " / ".join(format(ms, ",.0f" if ms >= 100 else ".1f") for ms in values)
+
+    errors = f"{arm['errors']:,}" + (f" ({arm['rescued']:,} rescued)" if arm["rescued"] else "")
+    return {
+        "Share set, %": _number(arm["percent"], "g"),
+        "Share answered, %": _number(arm["served_percent"], ".1f"),
+        "Requests": f"{arm['requests']:,}",
+        "Errors": errors,
+        "Moved to another arm": _number(arm["moved"] or None, ","),
+        "TTFT p50/p95/p99, ms": latency("ttft_ms"),
+        "Per token p50/p95/p99, ms": latency("tpot_ms"),
+        "End-to-end p50/p95/p99, ms": latency("e2e_ms"),
+        "Within the SLO": _number(arm["attainment"], ".2%"),
+        "Output tokens/s": _number(arm["output_tokens_per_s"], ",.1f"),
+        "Cost per million tokens": _number(arm["cost_per_million_tokens"], ",.2f"),
+        "Joules per token": _number(arm["joules_per_token"], ",.2f"),
+    }
+
+
+def _table(rows: list[Row], text_columns: int) -> Table:
+    """A column that no row has a value for is left out."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    for place, name in enumerate(names):
+        table.add_column(_text(name), justify="left" if place < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(_text(row[n] or "-", STYLES.get(row[n] or "", "") if n == "State" else "") for n in names))
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), style)
+
+
+def _number(value: float | None, form: str) -> str | None:
+    return None if value is None else format(value, form)
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -1,0 +1,116 @@
+"""One model's experiment in one process: assigns requests to arms, and counts how they end."""
+
+from collections import defaultdict
+from random import getrandbits
+from typing import TYPE_CHECKING
+
+from xxhash import xxh3_64_intdigest
+
+from gateway.experiments.arms import arms_of, power_of, state_of
+from gateway.experiments.course import Course
+from gateway.experiments.figures import GROUPS, Evidence, Figures
+from gateway.experiments.rollout import Decision, Sight, decide
+from gateway.experiments.shadow import Shadow
+from gateway.experiments.slots import SLOTS, owners
+from gateway.experiments.timeline import Timeline
+from gateway.fleet.model import Model
+from gateway.relay.faults import Fault
+
+if TYPE_CHECKING:
+    from gateway.relay.exchange import Exchange
+
+
+class Experiment:
+    def __init__(self, model: Model, course: Course, now: float) -> None:
+        self.model = model
+        self.evidence = Evidence(course.epoch)
+        self.timeline = Timeline(now)
+        self.shadow = Shadow(lambda side: self._fresh[side])
+        self._fresh: defaultdict[str, Figures] = defaultdict(Figures)
+        self._seed = xxh3_64_intdigest(model.name.encode())  # so that the same users are not every model's canaries
+        self.course, self._owners = course, owners(course.runs)
+
+    def follow(self, course: Course) -> None:
+        if course.runs != self.course.runs:
+            self._owners = owners(course.runs)
+        self.course = course
+        if course.epoch != self.evidence.epoch:
+            self.timeline.add(self._fresh)
+            self.evidence, self._fresh = Evidence(course.epoch), defaultdict(Figures)
+
+    def assign(self, exchange: "Exchange") -> None:
+        session = exchange.request.headers.get(b"x-session-id")
+        if not session and (user := exchange.call.user):
+            session = user.encode()
+        exchange.session = session
+        if self._owners:
+            mark = xxh3_64_intdigest(session, self._seed) if session else getrandbits(30)
+            exchange.arm = self._owners[mark % SLOTS]
+
+    def record(self, exchange: "Exchange") -> None:
+        backend, session = exchange.backend, exchange.session
+        cohort = (xxh3_64_intdigest(session) if session else getrandbits(30)) % GROUPS
+        if backend is None or exchange.outcome != "answered" or backend.fallback:
+            self._record_trouble(exchange, cohort)
+            return
+        arm = backend.arm
+        figures = self._fresh[arm]
+        figures.served += 1
+        figures.tokens += exchange.tokens_out
+        if exchange.failures or (exchange.arm or arm) != arm:
+            self._record_trouble(exchange, cohort)
+            return
+        config, ttft_s, tpot_s = self.model.config, exchange.ttft_s, exchange.tpot_s
+        figures.judge(cohort, False, slo.strain(ttft_s, tpot_s) > 1 if (slo := config.slo) else None)
+        if exchange.call.endpoint.is_completion:
+            e2e_s = exchange.ended_at - exchange.arrived_at
+            figures.time(cohort, exchange.tokens_in, exchange.tokens_out, ttft_s, tpot_s, e2e_s)
+            if (shadow := config.shadow) and shadow.arm != arm:
+                self.shadow.consider(shadow, exchange, cohort)
+
+    def _record_trouble(self, exchange: "Exchange", cohort: int) -> None:
+        """A request that moved has waited on two backends, so its latency tells of neither."""
+        backend = exchange.backend
+        first = exchange.failures[0][0] if exchange.failures else backend
+        arm = exchange.arm or (first.arm if first and not first.fallback else None)
+        if arm is None:
+            return
+        figures, answered = self._fresh[arm], exchange.outcome == "answered"
+        figures.moved += bool(answered and backend and (backend.fallback or backend.arm != arm))
+        if self._is_to_blame(arm, exchange):
+            figures.judge(cohort, True, True if self.model.config.slo else None)
+            figures.rescued += answered
+
+    def _is_to_blame(self, arm: str, exchange: "Exchange") -> bool:
+        members = arms_of(self.model).get(arm, [])
+        faults = [(by in members, fault) for by, fault in exchange.failures if fault is not Fault.ELSEWHERE]
+        if own := {fault for is_own, fault in faults if is_own}:
+            # An error status from every arm that tried points at the request.
+            fails_elsewhere = exchange.outcome != "answered" and (False, Fault.UNCLEAR) in faults
+            return not (own == {Fault.UNCLEAR} and fails_elsewhere)
+        if exchange.backend in members or exchange.outcome == "rejected":
+            return False
+        state = state_of(members)  # it never reached the arm: an arm that is drained or starting has not failed
+        return state == "down" or (state == "up" and exchange.outcome == "refused")
+
+    def collect(self, seconds: float, now: float) -> dict[str, Figures]:
+        """Add what this process has counted since the last call, and return it for the others."""
+        fresh, self._fresh = self._fresh, defaultdict(Figures)
+        self.absorb(self.course.epoch, fresh)
+        power = {arm: power_of(backends) for arm, backends in arms_of(self.model).items()}
+        self.evidence.pass_time(seconds, {arm: watts for arm, watts in power.items() if watts})
+        self.timeline.advance(now)
+        return fresh
+
+    def absorb(self, epoch: str, fresh: dict[str, Figures]) -> None:
+        self.timeline.add(fresh)
+        if epoch == self.evidence.epoch:
+            self.evidence.absorb(fresh)
+
+    def decide(self, now: float) -> Decision | None:
+        """None unless a rollout is under way."""
+        limits, rollout = self.model.config.rollout, self.course.rollout
+        if not (limits and rollout and rollout.is_active):
+            return None
+        states = {arm: state_of(backends) for arm, backends in arms_of(self.model).items()}
+        return decide(limits, self.course, rollout, Sight(states, self.evidence, self.timeline, now))

@@ -1,0 +1,81 @@
+"""Copies of answered requests, sent to another arm and timed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from random import random
+from typing import TYPE_CHECKING
+
+from gateway.experiments.figures import Figures
+from gateway.experiments.settings import ShadowSettings
+from gateway.fleet.backend import Backend
+from loadtests.running.meter import Meter
+
+if TYPE_CHECKING:
+    from gateway.relay.exchange import Exchange
+
+MAX_PROMPT_BYTES = 1024 * 1024
+
+log = logging.getLogger(__name__)
+
+
+def sides(arm: str) -> tuple[str, str]:
+    """The names under which the two halves of the pairs are counted. No arm's name has a colon."""
+    return f"originals:{arm}", f"copies:{arm}"
+
+
+class Shadow:
+    """A copy is made once its original has been answered, so it can neither delay nor fail it."""
+
+    def __init__(self, figures: Callable[[str], Figures]) -> None:
+        self._figures = figures
+        self._open: dict[asyncio.Task[None], Backend] = {}
+
+    def consider(self, settings: ShadowSettings, exchange: "Exchange", cohort: int) -> None:
+        if 100 * random() >= settings.percent or len(self._open) >= settings.max_concurrency:
+            return
+        model, needs = exchange.model, exchange.needs
+        if exchange.prompt_bytes > MAX_PROMPT_BYTES or model.scheduler.queued:
+            return
+        tokens = exchange.tokens_in + (exchange.max_tokens or 0)
+        able = [
+            b for b in model.backends if b.arm == settings.arm and b.lacks.isdisjoint(needs) and _has_room(b, tokens)
+        ]
+        if able:
+            copying = list(self._open.values())
+            backend = min(able, key=lambda backend: backend.in_flight + copying.count(backend))
+            task = asyncio.create_task(self._copy(settings, exchange, backend, cohort))
+            self._open[task] = backend
+            task.add_done_callback(self._dismiss)
+
+    def stop(self) -> None:
+        for task in self._open:
+            task.cancel()
+
+    async def _copy(self, settings: ShadowSettings, exchange: "Exchange", backend: Backend, cohort: int) -> None:
+        call, ended = exchange.call, asyncio.Event()
+        meter = Meter(0.0, None, ended.set)
+        transfer = backend.client.send(call.method, call.path, call.body_for(backend.served_name), meter)
+        try:
+            await asyncio.wait_for(ended.wait(), settings.timeout_s)
+        except TimeoutError:
+            meter.fail("it took too long")
+        finally:
+            transfer.cancel()
+        copy, (originals, copies) = meter.sample(), map(self._figures, sides(settings.arm))
+        copies.judge(cohort, copy.error is not None, None)
+        if copy.e2e_s:
+            e2e_s, ttft_s = exchange.ended_at - exchange.arrived_at, copy.ttft_s if exchange.ttft_s else None
+            originals.time(cohort, exchange.tokens_in, exchange.tokens_out, exchange.ttft_s, exchange.tpot_s, e2e_s)
+            copies.time(cohort, exchange.tokens_in, copy.output_tokens or 0, ttft_s, copy.tpot_s, copy.e2e_s)
+
+    def _dismiss(self, task: asyncio.Task[None]) -> None:
+        del self._open[task]
+        if not task.cancelled() and task.exception():
+            log.error("a shadow request failed in the gateway", exc_info=task.exception())
+
+
+def _has_room(backend: Backend, tokens: int) -> bool:
+    """Real requests come first on the shadow's arm too."""
+    is_full = (backend.load and backend.load.waiting) or (backend.limit and backend.in_flight >= backend.limit)
+    return backend.state == "up" and not is_full and tokens <= (backend.context or tokens)

@@ -1,0 +1,53 @@
+"""Differences in plain words."""
+
+from collections.abc import Sequence
+
+from gateway.experiments.figures import RATES
+from gateway.experiments.intervals import Difference
+
+LABELS = {
+    "ttft": "time to first token",
+    "tpot": "time per output token",
+    "e2e": "end-to-end latency",
+    "errors": "error rate",
+    "missed": "rate of SLO misses",
+}
+ALIKE = {"ttft": 0.1, "tpot": 0.1, "e2e": 0.1, "errors": 0.01, "missed": 0.05}
+
+
+def amount(measure: str, value: float) -> str:
+    """Signed, as in "+31%" or "-0.4 points"."""
+    return f"{100 * value:+.1f} points" if measure in RATES else f"{100 * value:+.{0 if abs(value) >= 0.1 else 1}f}%"
+
+
+def span(difference: Difference) -> str:
+    if difference.low is None or difference.high is None:
+        return "no interval yet"
+    low, high = (amount(difference.measure, end) for end in (difference.low, difference.high))
+    return f"{low.removesuffix(' points')} to {high}"
+
+
+def phrase(difference: Difference) -> str:
+    size = amount(difference.measure, difference.estimate)[1:]
+    direction = "higher" if difference.estimate > 0 else "lower"
+    return f"{LABELS[difference.measure]} is {size} {direction} ({span(difference)})"
+
+
+def verdict(candidate: str, baseline: str, differences: Sequence[Difference]) -> tuple[str, str]:
+    """One of worse, better, mixed, alike and unknown, and a sentence."""
+    if clear := [difference for difference in differences if difference.is_clear]:
+        signs = {difference.estimate > 0 for difference in clear}
+        kind = "mixed" if len(signs) > 1 else "worse" if True in signs else "better"
+        relation = "differs from" if kind == "mixed" else f"is {kind} than"
+        return kind, f"{candidate} {relation} {baseline}: its {'; its '.join(map(phrase, clear))}."
+    if differences and all(map(_is_small, differences)):
+        return (
+            "alike",
+            f"{candidate} and {baseline} are alike: no latency differs by 10%, nor the error rate by a point.",
+        )
+    return "unknown", f"Not enough evidence yet to tell {candidate} from {baseline}."
+
+
+def _is_small(difference: Difference) -> bool:
+    low, high = difference.low, difference.high
+    return low is not None and high is not None and max(-low, high) < ALIKE[difference.measure]
