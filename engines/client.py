@@ -209,7 +209,8 @@ class Client:
         collector = _Collector()
         transfer = self.send(method.encode(), path.encode(), body, collector, headers)
         try:
-            return await asyncio.wait_for(collector.reply, timeout_s)
+            async with asyncio.timeout(timeout_s):  # `wait_for` can swallow a cancellation in Python 3.11
+                return await collector.reply
         except TimeoutError:
             raise ReplyBroken(f"no reply to {method} {path} within {timeout_s:g} s") from None
         finally:

@@ -42,7 +42,7 @@ class Fleet:
         self._discovery = Discovery()
         self._hosts: set[str] = set()
         self._monitors: dict[Backend, asyncio.Task[None]] = {}
-        for section in DRAINS, BACKENDS:
+        for section in DRAINS, BACKENDS, "secrets":
             shared.settings.watch(section, self._rebuild)
         shared.gossip.join("routing", self._tell, self._hear)
 

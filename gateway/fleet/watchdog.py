@@ -67,7 +67,8 @@ class Watchdog:
 
     async def _try_recovery(self) -> None:
         try:
-            await asyncio.wait_for(self._ask(), RECOVERY_TIMEOUT_S)
+            async with asyncio.timeout(RECOVERY_TIMEOUT_S):
+                await self._ask()
         except TimeoutError:
             await self._restart("it hangs")
         else:

@@ -8,8 +8,6 @@ import hashlib
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
 from statistics import median
 
 from loadtests.benchmarks import peers
@@ -30,8 +28,9 @@ _EVERYTHING_ON = peers.gateway(
 )
 
 
-def standin(port: int, engines: Sequence[str], folder: Path) -> list[str]:
-    return [sys.executable, "-m", "loadtests.benchmarks.standin", "--port", str(port)]
+def standin(token_ms: int = 20) -> Recipe:
+    command = [sys.executable, "-m", "loadtests.benchmarks.standin", "--token-ms", str(token_ms)]
+    return lambda port, engines, folder: [*command, "--port", str(port)]
 
 
 def measure(server: Server, direct: Server, seconds: int) -> dict[str, float]:
@@ -51,7 +50,7 @@ def main(proxies: dict[str, Recipe], repeats: int, seconds: int) -> None:
     load_core, proxy_core, *_ = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {load_core})
     runs: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with serving(standin) as first, serving(standin) as second:
+    with serving(standin()) as first, serving(standin()) as second:
         for _ in range(repeats):
             for name, recipe in proxies.items():
                 with serving(recipe, [first.url, second.url], core=proxy_core, key=KEY) as server:

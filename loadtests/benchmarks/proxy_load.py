@@ -8,7 +8,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from statistics import quantiles
 
 import httptools
@@ -36,7 +37,13 @@ def _head(length: int) -> str:
 
 
 def cpu_per_request_us(server: Server, size: int, seconds: int) -> float:
-    """wrk keeps 32 connections busy."""
+    began = server.cpu_s()
+    requests = send_requests(server, size, seconds)
+    return (server.cpu_s() - began) / requests * 1e6
+
+
+def send_requests(server: Server, size: int, seconds: int) -> int:
+    """wrk keeps 32 connections busy. Returns how many requests were answered."""
     request = body(size)
     before, after = (json.dumps(part) for part in (_head(len(request)) + request).split(MARK))
     script = f"""
@@ -47,13 +54,11 @@ def cpu_per_request_us(server: Server, size: int, seconds: int) -> float:
         end"""
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as file:
         print(script, file=file, flush=True)
-        began = server.cpu_s()
         command = ["wrk", "-t1", "-c32", f"-d{seconds}s", "--timeout", "10s", "-s", file.name, server.url]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        spent = server.cpu_s() - began
     if "Non-2xx" in report or "Socket errors" in report or not (done := re.search(r"(\d+) requests in", report)):
         raise EngineError(f"requests failed:\n{report}")
-    return spent / int(done[1]) * 1e6
+    return int(done[1])
 
 
 class _Streams:
@@ -61,10 +66,11 @@ class _Streams:
 
     def __init__(self) -> None:
         self.chunks = 0
+        self.heads: list[int] = []
         self.faults: list[object] = []
 
     def on_head(self, status: int, headers: Headers) -> None:
-        self.faults += [status] * (status != 200)
+        self.heads.append(status)
 
     def on_data(self, data: bytes) -> None:
         self.chunks += data.count(b"data: ")
@@ -76,23 +82,28 @@ class _Streams:
         self.faults.append(error)
 
 
-def cpu_per_chunk_us(server: Server, streams: int, seconds: float) -> float:
+@asynccontextmanager
+async def open_streams(server: Server, count: int) -> AsyncIterator[_Streams]:
+    client, streams, request = Client(server.url, KEY), _Streams(), body(1024, stream=True, max_tokens=2000)
+    transfers = []
+    for _ in range(count):
+        unique = request.replace(MARK, random.randbytes(8).hex()).encode()
+        transfers.append(client.send(b"POST", PATH.encode(), unique, streams))
+        await asyncio.sleep(0.001)
+    yield streams
+    for transfer in transfers:
+        transfer.cancel()
+    if streams.faults or streams.heads != [200] * count:
+        raise EngineError(f"only {streams.heads.count(200)} of {count} streams opened; faults: {streams.faults[:3]}")
+
+
+def cpu_per_chunk_us(server: Server, count: int, seconds: float) -> float:
     async def measure() -> float:
-        client, receiver, request = Client(server.url, KEY), _Streams(), body(1024, stream=True, max_tokens=2000)
-        transfers = []
-        for _ in range(streams):
-            unique = request.replace(MARK, random.randbytes(8).hex()).encode()
-            transfers.append(client.send(b"POST", PATH.encode(), unique, receiver))
-            await asyncio.sleep(0.001)
-        await asyncio.sleep(1)
-        began, chunks = server.cpu_s(), receiver.chunks
-        await asyncio.sleep(seconds)
-        spent, chunks = server.cpu_s() - began, receiver.chunks - chunks
-        for transfer in transfers:
-            transfer.cancel()
-        if receiver.faults or not chunks:
-            raise EngineError(f"streams failed: {receiver.faults[:3]}")
-        return spent / chunks * 1e6
+        async with open_streams(server, count) as streams:
+            await asyncio.sleep(1)
+            began, chunks = server.cpu_s(), streams.chunks
+            await asyncio.sleep(seconds)
+            return (server.cpu_s() - began) / (streams.chunks - chunks) * 1e6
 
     return uvloop.run(measure())
 

@@ -1,0 +1,100 @@
+"""Seeded properties of the parsers that stand between clients and engines."""
+
+import json
+from itertools import pairwise
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engines import sse
+from engines.protocol import Usage
+from gateway.errors import ApiError
+from gateway.relay.bodies import raw
+from gateway.relay.call import Call
+from gateway.relay.completions import CompletionStream
+from gateway.relay.endpoints import CHAT
+from gateway.relay.splice import Splice
+from tests.gateway.core.fake import event
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=6)
+tricky = st.sampled_from(['"', "\\", "\n\n", " ", "data: ", '","finish_reason":"stop', '"model":"x"', "[DONE]", "é"])
+pieces = st.lists(tricky | st.text(min_size=1, max_size=5), min_size=1, max_size=20)
+cuts = st.lists(st.integers(0, 3000), max_size=12)
+
+
+def reads(events, at):
+    """Each event in a read of its own, as is usual, and then cut further."""
+    data, ends = b"".join(events), [0]
+    for each in events:
+        ends.append(ends[-1] + len(each))
+    edges = sorted({*ends[:: 1 + len(at) % 3], *(cut % len(data) for cut in at), len(data)})
+    return [data[start:end] for start, end in pairwise(edges)]
+
+
+def chunk(text, identity, ascii_only=False):
+    data = {"id": identity, "model": "served", "choices": [{"delta": {"content": text}, "finish_reason": None}]}
+    return event(json.dumps(data).encode() if ascii_only else data)
+
+
+def relayed(stream, data):
+    sent = b"".join(stream.shortcut(read) or stream.feed(read) for read in data)
+    assert stream.failure is None
+    return [json.loads(each[6:]) for each in sent.split(b"\n\n")[:-1]]
+
+
+def new_stream(model="llama"):
+    return CompletionStream(Call(CHAT, json.dumps({"model": model, "messages": [], "stream": True}).encode()))
+
+
+@seeded
+@given(st.lists(values, min_size=1, max_size=8), st.sampled_from([b"\n", b"\r\n"]), cuts)
+def test_events_are_the_same_however_the_bytes_are_cut(payloads, newline, at):
+    events = [b": ping" + newline + b"data:" + json.dumps(each).encode() + newline * 2 for each in payloads]
+    splitter = sse.EventSplitter()
+    assert [json.loads(sse.payload(each)) for read in reads(events, at) for each in splitter.feed(read)] == payloads
+
+
+@seeded
+@given(st.dictionaries(st.text().map("x{}".format), values), st.text(min_size=1), st.sampled_from([None, 1]))
+def test_editing_the_model_changes_nothing_else(extra, served, indent):
+    ask = {**extra, "model": "llama", "messages": [extra]}
+    sent = json.loads(Call(CHAT, json.dumps(ask, indent=indent).encode()).body_for(raw(served)))
+    assert list(sent.items()) == list((ask | {"model": served}).items())
+
+
+@seeded
+@given(
+    st.dictionaries(st.sampled_from(["model", "messages", "stream", "stream_options", "max_tokens", "user"]), values)
+)
+def test_any_body_is_read_or_refused_with_a_400(ask):
+    try:
+        call = Call(CHAT, json.dumps({"model": "llama", "messages": []} | ask).encode())
+    except ApiError as error:
+        assert error.status == 400
+    else:
+        assert json.loads(call.body_for(call.model_json))["model"] == call.model
+
+
+@seeded
+@given(pieces, cuts, st.booleans(), st.sampled_from(["served", "llama"]))
+def test_the_kept_text_is_what_the_client_got(texts, at, ascii_only, model):
+    stream = new_stream(model)
+    chunks = relayed(stream, reads([chunk(text, "first", ascii_only) for text in texts], at))
+    assert [each["choices"][0]["delta"]["content"] for each in chunks] == texts
+    assert {each["model"] for each in chunks} == {model}
+    assert stream.text == "".join(texts)
+
+
+@seeded
+@given(pieces, pieces, st.integers(0, 12), st.integers(1, 4), cuts)
+def test_a_continuation_neither_loses_nor_repeats_text(before, after, repeated, size, at):
+    stream = new_stream()
+    chunks = relayed(stream, [*(chunk(text, "first") for text in before), b'data: {"id":"fir'])
+    sent, overlap = stream.text, stream.text[-repeated:] if repeated else ""
+    stream.continue_with(Splice({"id": "first"}, sent, overlap, [], Usage(1, 1)))
+    rest = overlap + "".join(after)
+    chunks += relayed(stream, reads([chunk(rest[n : n + size], "second") for n in range(0, len(rest), size)], at))
+    assert "".join(each["choices"][0]["delta"]["content"] for each in chunks) == "".join(before + after) == stream.text
+    assert {each["id"] for each in chunks} == {"first"}
