@@ -63,6 +63,9 @@ class Desk:
         plan = self._host.plan
         return (None if plan.revision == known_revision else plan), self._host.engines.states()
 
+    def drain_timeout_s(self) -> float:
+        return self._host.plan.config.server.drain_timeout_s
+
     def reload(self) -> None:
         self._run(self._host.reload())
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from contextlib import closing
+from socket import socket
 
 from engines.paths import state_dir
 from gateway.access.guard import is_loopback
@@ -15,7 +16,7 @@ from gateway.errors import SetupError
 from gateway.host.host import Desk, Host
 from gateway.host.record import local_url, recorded
 from gateway.host.signals import Stop
-from gateway.host.sockets import allow_many_files, bind
+from gateway.host.sockets import allow_many_files, bind, is_listening
 from gateway.state.settings import Settings
 from gateway.state.sqlite import SqliteStore
 from gateway.tasks import every, first_of
@@ -45,18 +46,16 @@ async def serve(source: Source, log_level: str) -> None:
             from gateway.host.workers import run_workers
 
             serving = run_workers(Desk(host), sockets, stop, log_level)
-        log.info(f"serving {_models(config)} on {local_url(config.server)}/v1")
-        with recorded(config.server):
-            await first_of(serving, _reload_when_asked(host, hangup))
+        await first_of(serving, _announce(config, sockets), _reload_when_asked(host, hangup))
     finally:
         await host.engines.stop()
 
 
 async def _refuse_open_door(config: Config) -> None:
     server = config.server
-    if (
-        is_loopback(server.host) or not server.auth or server.redis_url_env
-    ):  # keys in Redis are checked for each request
+    if is_loopback(server.host) or not server.auth:
+        return
+    if server.redis_url_env:  # the keys may be there; until one is known, every request is refused
         return
     with closing(SqliteStore(state_dir())) as store:
         settings = await Settings.read(store)
@@ -65,6 +64,15 @@ async def _refuse_open_door(config: Config) -> None:
             f"{server.host} can be reached from other machines, and there are no API keys. "
             "Make one with `gateway keys create NAME`, set GATEWAY_API_KEY, or turn auth off with --no-auth."
         )
+
+
+async def _announce(config: Config, sockets: list[socket]) -> None:
+    """Scripts wait for this line, so it comes once a connection would be accepted."""
+    with recorded(config.server):
+        while not any(map(is_listening, sockets)):
+            await asyncio.sleep(0.01)
+        log.info(f"serving {_models(config)} on {local_url(config.server)}/v1")
+        await asyncio.Future()
 
 
 async def _reload_when_asked(host: Host, hangup: asyncio.Event) -> None:

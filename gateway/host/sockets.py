@@ -1,5 +1,6 @@
 """The sockets that clients connect to."""
 
+import errno
 import resource
 import socket
 from contextlib import suppress
@@ -30,6 +31,14 @@ def _bound(server: ServerConfig, shared: bool) -> socket.socket:
         listener.close()
         raise
     return listener
+
+
+def is_listening(listener: socket.socket) -> bool:
+    """Whichever process made it listen."""
+    try:
+        return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except OSError as error:
+        return error.errno == errno.ENOPROTOOPT  # macOS does not tell
 
 
 def allow_many_files() -> None:

@@ -1,13 +1,16 @@
-"""Runs the workers of a gateway as processes, and replaces any that dies."""
+"""Runs the workers of a gateway as processes, and replaces any that leaves."""
 
 import asyncio
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from multiprocessing.managers import BaseManager
-from multiprocessing.process import BaseProcess
+from time import monotonic
 from typing import Any
 
 import uvloop
@@ -15,11 +18,14 @@ import uvloop
 from gateway.errors import SetupError
 from gateway.host.host import Desk
 from gateway.host.signals import Stop
+from gateway.host.sockets import is_listening
 from gateway.observe.logs import logging_to_stderr
 from gateway.state.hub import Hub
+from gateway.tasks import first_of
 
 QUICK_DEATH_S = 5.0
 MAX_QUICK_DEATHS = 5
+EXIT_S = 15.0  # for a worker to write its last totals and spans; one that takes longer is stuck
 
 log = logging.getLogger(__name__)
 
@@ -36,61 +42,115 @@ async def run_workers(desk: Desk, sockets: list[socket.socket], stop: Stop, log_
     threading.Thread(target=office.serve_forever, daemon=True).start()
     try:
         async with asyncio.TaskGroup() as group:
-            for listener in sockets:
-                group.create_task(_keep_worker((office.address, listener, log_level), listener, stop))
+            crew = _Crew(desk, stop, group, (office.address, log_level))
+            posts = [group.create_task(crew.staff(listener)) for listener in sockets]
     except* SetupError as failures:
         raise failures.exceptions[0] from None
+    if not stop.gently.is_set():
+        raise SetupError(f"no worker is left: {posts[0].result()}")
 
 
-async def _keep_worker(arguments: tuple[Any, ...], listener: socket.socket, stop: Stop) -> None:
-    loop, quick_deaths = asyncio.get_running_loop(), 0
-    while not stop.gently.is_set():
-        process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments, daemon=True)
-        process.start()
-        started_at = loop.time()
-        ended = asyncio.create_task(_ended(process))
+class _Crew:
+    def __init__(self, desk: Desk, stop: Stop, group: asyncio.TaskGroup, arguments: tuple[Any, str]) -> None:
+        self._desk, self._stop, self._group, self._arguments = desk, stop, group, arguments
+
+    async def staff(self, listener: socket.socket) -> str | None:
+        """Keep a worker on the socket, where connections wait for a replacement. Returns why none would stay."""
+        quick_deaths, complaint = 0, None
+        with listener:  # left open, it would go on accepting connections that nobody serves
+            while not (complaint or self._stop.gently.is_set()):
+                started_at, (line, far_end) = monotonic(), multiprocessing.Pipe()
+                process = multiprocessing.get_context("spawn").Process(
+                    target=_work, args=(*self._arguments, listener, far_end)
+                )
+                with far_end:
+                    process.start()
+                word: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+                self._group.create_task(self._see_out(process, line, word))
+                await first_of(asyncio.wait([word]), self._stop.gently.wait())
+                if self._stop.gently.is_set():
+                    return None
+                quick_deaths = quick_deaths + 1 if monotonic() - started_at < QUICK_DEATH_S else 0
+                complaint = word.result() or (
+                    "it keeps dying as it starts" if quick_deaths > MAX_QUICK_DEATHS else None
+                )
+                if complaint and not is_listening(listener):
+                    raise SetupError(f"a worker cannot start: {complaint}")
+                log.error(f"a worker cannot be replaced: {complaint}" if complaint else "replacing a worker")
+        return complaint
+
+    async def _see_out(self, process: Any, line: Connection, word: "asyncio.Future[str | None]") -> None:
+        async def until_gone() -> None:
+            await _readable(line.fileno())
+            try:
+                word.set_result(line.recv())
+            except (EOFError, OSError):
+                word.set_result(None)
+            await _readable(process.sentinel)
+            await asyncio.to_thread(process.join)
+            if process.exitcode:
+                log.error(f"worker {process.pid} ended with status {process.exitcode}")
+
         try:
-            for event in stop.gently, stop.now:
-                asked = asyncio.create_task(event.wait())
-                await asyncio.wait([ended, asked], return_when=asyncio.FIRST_COMPLETED)
-                asked.cancel()
-                if stop.gently.is_set():
-                    listener.close()  # or the kernel would keep accepting connections that nobody serves
-                    process.terminate()
-            await ended
+            await first_of(until_gone(), self._pass_on_stop(line))
         finally:
             process.kill()
-        if not stop.gently.is_set():
-            quick_deaths = quick_deaths + 1 if loop.time() - started_at < QUICK_DEATH_S else 0
-            if quick_deaths > MAX_QUICK_DEATHS:
-                raise SetupError("a worker keeps dying as it starts")
-            log.error(f"a worker ended with status {process.exitcode}; starting another")
+            await asyncio.to_thread(process.join)
+            line.close()
+
+    async def _pass_on_stop(self, line: Connection) -> None:
+        """Returns when the worker has had all its time."""
+        await self._stop.gently.wait()
+        with suppress(OSError):
+            line.send("gently")
+        await first_of(self._stop.now.wait(), asyncio.sleep(self._desk.drain_timeout_s()))
+        with suppress(OSError):
+            line.send("now")
+        await asyncio.sleep(EXIT_S)
+        log.error("a worker does not stop, so it is killed")
 
 
-async def _ended(process: BaseProcess) -> None:
-    loop, gone = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(process.sentinel, gone.set)
+async def _readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
     try:
-        await gone.wait()
+        await ready.wait()
     finally:
-        loop.remove_reader(process.sentinel)
-    await asyncio.to_thread(process.join)
+        loop.remove_reader(descriptor)
 
 
-def _work(address: str, listener: socket.socket, log_level: str) -> None:
+def _work(address: str, log_level: str, listener: socket.socket, line: Connection) -> None:
+    """On `line` a worker hears when to stop, and says once that it takes no more connections, or why it cannot."""
+    os.setpgrp()  # Ctrl-C is for the host
+    signal.signal(signal.SIGHUP, lambda *_: None)  # and so are reloads
     from gateway.worker import Worker
 
-    os.setpgrp()  # Ctrl-C is for the host, which passes it on once
     for name in "desk", "hub":
         _Office.register(name)
     office: Any = _Office(address)
     office.connect()
 
     async def work() -> None:
-        stop = Stop()
-        if parent := multiprocessing.parent_process():
-            asyncio.get_running_loop().add_reader(parent.sentinel, os._exit, 1)  # its engines have gone with it
-        await (await Worker.create(office.desk(), office.hub())).serve(listener, stop)
+        stop = Stop(escalates=False)  # systemd signals every process, and the host's word must not count as a second
+        asyncio.get_running_loop().add_reader(line.fileno(), _obey, line, stop)
+
+        async def give_notice() -> None:
+            await stop.gently.wait()
+            line.send(None)
+            await asyncio.Future()
+
+        worker = await Worker.create(office.desk(), office.hub())
+        await first_of(worker.serve(listener, stop), give_notice())
 
     with logging_to_stderr(log_level):
-        uvloop.run(work())
+        try:
+            uvloop.run(work())
+        except SetupError as error:
+            line.send(str(error))
+
+
+def _obey(line: Connection, stop: Stop) -> None:
+    try:
+        (stop.now if line.recv() == "now" else stop.gently).set()
+    except (EOFError, OSError):
+        os._exit(1)  # the host was killed, and its engines have gone with it
