@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 
@@ -9,6 +10,8 @@ import msgspec
 
 from gateway.state.gossip import Gossip
 from gateway.state.sqlite import SqliteStore
+
+SAME_NEWS_S = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ class Event(msgspec.Struct):
 
 class Events:
     def __init__(self, store: SqliteStore, gossip: Gossip) -> None:
-        self._store = store
+        self._store, self._gossip = store, gossip
         self._unsaved: deque[bytes] = deque(maxlen=1000)
         self._untold: deque[bytes] = deque(maxlen=1000)
         gossip.join("events", self._tell, self._hear)
@@ -40,10 +43,20 @@ class Events:
             await asyncio.to_thread(self._store.add_events, events)
 
     async def recent(self, count: int = 50) -> list[Event]:
-        """Newest first."""
+        """Newest first. What every process noticed for itself, such as an engine's fall, is told once."""
         await self.save()
-        stored = await asyncio.to_thread(self._store.recent_events, count)
-        return [msgspec.json.decode(event, type=Event) for event in stored]
+        return await asyncio.to_thread(self._distinct, count, copies=1 + len(self._gossip.peers))
+
+    def _distinct(self, count: int, copies: int) -> list[Event]:
+        events = [msgspec.json.decode(event, type=Event) for event in self._store.recent_events(count * copies)]
+        kept: list[Event] = []
+        told_at: dict[tuple[str, str | None], float] = {}
+        for event in sorted(events, key=lambda event: -event.time):
+            news = (event.message, event.model)
+            if event.who or copies == 1 or told_at.get(news, math.inf) - event.time > SAME_NEWS_S:
+                told_at[news] = event.time
+                kept.append(event)
+        return kept[:count]
 
     def _tell(self, now: float) -> bytes:
         news = b"\n".join(self._untold)

@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from time import monotonic
 
+from gateway.state.store import Batch
+
 FORGET_S = 10.0
 
 
@@ -14,7 +16,7 @@ class Hub:
         self._totals: defaultdict[str, float] = defaultdict(int)
         self._inboxes: dict[str, tuple[float, deque[bytes]]] = {}
 
-    def add(self, amounts: Mapping[str, float]) -> None:
+    def add(self, amounts: Mapping[str, float], batch: Batch | None = None) -> None:
         with self._lock:
             for key, amount in amounts.items():
                 self._totals[key] += amount

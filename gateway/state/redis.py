@@ -1,17 +1,18 @@
 """The state of several hosts' gateways, in Redis or Valkey."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from gateway.state.store import Entry, StoreError
+from gateway.state.store import Batch, Entry, StoreError
 
 _PREFIX = "llm-vendor-gateway:1:"  # the number is the version of this layout
 _SETTINGS, _REVISION, _COUNTERS, _MESSAGES = (_PREFIX + key for key in ("settings", "revision", "counters", "messages"))
-_KEPT_MESSAGES = 2000
+_KEPT_MESSAGES_MS = 5000
 
 # The revision is a time and not a count, so that an emptied Redis never repeats one.
 _WRITE = """
@@ -22,6 +23,13 @@ for i = 1, #ARGV, 3 do
     end
 end
 redis.call('SET', KEYS[2], table.concat(redis.call('TIME'), '.'))
+"""
+_ADD = """
+if ARGV[1] ~= '' then
+    if tonumber(redis.call('GET', KEYS[2]) or -1) >= tonumber(ARGV[1]) then return end
+    redis.call('SET', KEYS[2], ARGV[1], 'EX', 86400)
+end
+for i = 2, #ARGV, 2 do redis.call('HINCRBYFLOAT', KEYS[1], ARGV[i], ARGV[i + 1]) end
 """
 _LEASE = """
 if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
@@ -36,20 +44,25 @@ class RedisStore:
             self._redis = redis.Redis.from_url(
                 url, protocol=2, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 0)
             )
-        except ValueError as error:
-            raise StoreError(f"the Redis URL is not usable: {error}") from None
+            self._redis.connection_pool.make_connection()  # checks the URL's options, and dials nothing
+        except (ValueError, TypeError, redis.RedisError):  # whose words may quote the password
+            raise StoreError(
+                "the Redis URL is not usable: expected redis://:PASSWORD@HOST:PORT/DB or rediss://..., "
+                "with any of / ? # @ in the password percent-encoded"
+            ) from None
         self._last_seen: bytes | None = None
 
     def _run(self, *commands: tuple[Any, ...]) -> Any:
         """All or none of the commands, in one round trip. Returns the last one's reply."""
-        batch: Any = self._redis.pipeline()
+        pipeline: Any = self._redis.pipeline()
         for command in commands:
-            batch.execute_command(*command)
+            pipeline.execute_command(*command)
         try:
-            return batch.execute()[-1]
+            return pipeline.execute()[-1]
         except redis.RedisError as error:
-            self._last_seen = None
-            raise StoreError(f"Redis: {error}") from None
+            # After a failover the name leads to the new primary, and open connections to the old one.
+            self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise StoreError(f"Redis: {str(error).rpartition('caused error: ')[2]}") from None
 
     def revision(self) -> object:
         return self._run(("GET", _REVISION))
@@ -62,8 +75,9 @@ class RedisStore:
         words = [word for key, entry in entries.items() for word in (key, repr(entry.stamp), entry.value)]
         self._run(("EVAL", _WRITE, 2, _SETTINGS, _REVISION, *words))
 
-    def add(self, amounts: Mapping[str, float]) -> None:
-        self._run(*(("HINCRBYFLOAT", _COUNTERS, key, amount) for key, amount in amounts.items()))
+    def add(self, amounts: Mapping[str, float], batch: Batch | None = None) -> None:
+        sender, number = batch or ("", "")
+        self._run(("EVAL", _ADD, 2, _COUNTERS, f"{_PREFIX}batch:{sender}", number, *chain(*amounts.items())))
 
     def totals(self) -> dict[str, float]:
         return {key.decode(): float(total) for key, total in self._run(("HGETALL", _COUNTERS)).items()}
@@ -72,10 +86,14 @@ class RedisStore:
         return bool(self._run(("EVAL", _LEASE, 1, f"{_PREFIX}lease:{name}", holder, round(seconds * 1000))))
 
     def exchange(self, member: str, message: bytes) -> list[bytes]:
-        send = ("XADD", _MESSAGES, "MAXLEN", "~", _KEPT_MESSAGES, "*", "message", message)
-        if self._last_seen is None:  # what was said while we were away is stale
-            self._last_seen = self._run(send)
+        last_seen, self._last_seen = self._last_seen, None
+        if last_seen is None:  # at first and after a failure, since what was said while we were away is stale
+            self._last_seen = self._run(("XADD", _MESSAGES, "*", "message", message))
             return []
-        entries = self._run(send, ("XRANGE", _MESSAGES, b"(" + self._last_seen, "+"))
+        oldest_ms = int(last_seen.partition(b"-")[0]) - _KEPT_MESSAGES_MS  # ids are times, on Redis's own clock
+        entries = self._run(
+            ("XADD", _MESSAGES, "MINID", oldest_ms, "*", "message", message),
+            ("XRANGE", _MESSAGES, b"(" + last_seen, "+"),
+        )
         self._last_seen = entries[-1][0] if entries else None
         return [fields[b"message"] for _, fields in entries]

@@ -63,10 +63,10 @@ class Settings:
             return
         stored = await asyncio.to_thread(store.read)
         self._adopt(stored)
-        version = self._version
         if missing := {key: entry for key, entry in self._entries.items() if _is_newer(entry, stored.get(key))}:
             await asyncio.to_thread(store.write, missing)
-        self._merged[store] = (revision, version)
+        else:
+            self._merged[store] = (revision, self._version)
 
     def _adopt(self, entries: dict[str, Entry]) -> None:
         changed = set()

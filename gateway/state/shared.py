@@ -30,16 +30,19 @@ class Shared:
         self.settings = Settings(self.local)
         self.gossip = Gossip(host)
         self.events = Events(self.local, self.gossip)
-        self.reachable = True
-        self._channels: list[Channel] = [hub] if hub else []
+        self._failing: set[str] = set()
         self._hub = hub
+        self._redis: Channel | None = None
         if redis_url:
             try:
                 from gateway.state.redis import RedisStore
             except ModuleNotFoundError:
                 raise SetupError("Redis needs the `redis` extra: pip install '.[redis]' in the project") from None
-            self.store = remote = RedisStore(redis_url)
-            self._channels.append(remote)
+            self.store = self._redis = RedisStore(redis_url)
+
+    @property
+    def reachable(self) -> bool:
+        return not self._failing
 
     @property
     def secret(self) -> bytes:
@@ -56,14 +59,16 @@ class Shared:
         async with asyncio.TaskGroup() as group:
             group.create_task(every(MERGE_S, partial(self.settings.merge, self.local)))
             group.create_task(every(MERGE_S, self.events.save))
-            if self.store is not self.local:
-                group.create_task(every(MERGE_S, self._merge_widest))
-            if self._channels:
+            if self._hub or self._redis:
                 group.create_task(every(ROUND_S, self.gossip.speak))
-            for channel in self._channels:
-                self.gossip.connect(channel)
-                exchange = partial(self.gossip.exchange, channel, own_host=channel is self._hub)
-                group.create_task(every(ROUND_S / 10, partial(when_reachable, exchange)))
+            if self._hub:
+                self.gossip.connect(self._hub)
+                group.create_task(every(0, partial(self.gossip.exchange, self._hub, own_host=True)))
+            if self._redis:
+                self.gossip.connect(self._redis)
+                exchange = partial(self.gossip.exchange, self._redis, own_host=False)
+                group.create_task(every(0, partial(self._watched, "gossip", exchange)))
+                group.create_task(every(MERGE_S, self._merge_widest))
 
     async def lead(self, job: str, seconds: float) -> bool:
         """Whether this process alone does `job` for the next `seconds`. While Redis is away, none does."""
@@ -73,16 +78,20 @@ class Shared:
             return False
 
     async def _merge_widest(self) -> None:
+        await self._watched("settings", partial(self.settings.merge, self.store))
+
+    async def _watched(self, job: str, step: Callable[[], Awaitable[None]]) -> None:
+        """Each job is judged apart, since a Redis that is full or read-only still answers reads."""
         try:
-            await self.settings.merge(self.store)
+            await step()
         except StoreError as error:
             if self.reachable:
                 self.events.record("state", f"serving on local state: {error}")
-            self.reachable = False
+            self._failing.add(job)
         else:
-            if not self.reachable:
+            if self._failing == {job}:
                 self.events.record("state", "shared state is back")
-            self.reachable = True
+            self._failing.discard(job)
 
 
 async def when_reachable(step: Callable[[], Awaitable[None]]) -> None:

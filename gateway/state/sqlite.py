@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from gateway.state.store import Entry, StoreError
+from gateway.state.store import Batch, Entry, StoreError
 
 FORMAT = 1
 KEPT_EVENTS = 10_000
@@ -61,7 +61,7 @@ class SqliteStore:
             )
             db.execute("UPDATE revision SET number = number + 1")
 
-    def add(self, amounts: Mapping[str, float]) -> None:
+    def add(self, amounts: Mapping[str, float], batch: Batch | None = None) -> None:
         with self._transaction() as db:
             db.executemany(
                 "INSERT INTO counters VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET total = total + excluded.total",

@@ -17,8 +17,15 @@ class Entry(NamedTuple):
     value: bytes  # JSON; null marks a deletion, which must outlive the copies it overrules
 
 
+class Batch(NamedTuple):
+    sender: str
+    number: int
+
+
 class Counters(Protocol):
-    def add(self, amounts: Mapping[str, float]) -> None: ...
+    def add(self, amounts: Mapping[str, float], batch: Batch | None = None) -> None:
+        """A store whose reply can be lost counts a batch once, however often it is sent."""
+
     def totals(self) -> dict[str, float]: ...
 
 
