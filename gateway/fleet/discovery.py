@@ -1,29 +1,54 @@
 """Follows the addresses behind host names, such as a Kubernetes headless Service's."""
 
 import asyncio
+import logging
 import socket
+import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 
+PATIENCE_S = 1.0  # a slower answer is taken at a later refresh, and holds up no other name
 _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
+
+log = logging.getLogger(__name__)
 
 
 class Discovery:
     def __init__(self) -> None:
         self.addresses: dict[str, list[str]] = {}
+        self._lookups: dict[str, asyncio.Future[list[str] | None]] = {}
 
     async def refresh(self, hosts: Iterable[str]) -> bool:
         """Whether anything changed."""
-        names = sorted(set(hosts))
-        found = dict(zip(names, await asyncio.gather(*map(self._resolve, names)), strict=True))
-        changed, self.addresses = found != self.addresses, found
+        self._lookups = {host: self._lookups.get(host) or _start_lookup(host) for host in hosts}
+        self.addresses = {host: known for host, known in self.addresses.items() if host in self._lookups}
+        if self._lookups:
+            await asyncio.wait(self._lookups.values(), timeout=PATIENCE_S)
+        changed = False
+        for host in [host for host, lookup in self._lookups.items() if lookup.done()]:
+            found, known = self._lookups.pop(host).result(), self.addresses.get(host)
+            found = known or [] if found is None else found
+            if found != known:
+                self.addresses[host], changed = found, True
+                log.log(logging.INFO if found else logging.WARNING, f"{host} has {', '.join(found) or 'no address'}")
         return changed
 
-    async def _resolve(self, host: str) -> list[str]:
-        try:
-            records = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
-        except socket.gaierror as error:
-            # A Service with no ready pod has no name; a resolver that is away says nothing about the pods.
-            return [] if error.errno in _NO_SUCH_NAME else self.addresses.get(host, [])
-        # A dual-stack pod has an address of each family, and is still one engine.
-        family = min(record[0] for record in records)
-        return sorted({str(record[4][0]) for record in records if record[0] == family})
+
+def _start_lookup(host: str) -> asyncio.Future[list[str] | None]:
+    """In a thread of its own: a resolver that hangs must not fill the shared pool, or hold up our exit."""
+    answer: Future[list[str] | None] = Future()
+    threading.Thread(target=lambda: answer.set_result(_look_up(host)), daemon=True).start()
+    return asyncio.wrap_future(answer)
+
+
+def _look_up(host: str) -> list[str] | None:
+    """A Service with no ready pod has no name. A resolver that is away says nothing about the pods: that is None."""
+    try:
+        records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:  # such as an empty label
+        return []
+    except OSError as error:
+        return [] if error.errno in _NO_SUCH_NAME else None
+    # A dual-stack pod has an address of each family, and is still one engine.
+    family = min(record[0] for record in records)
+    return sorted({str(record[4][0]) for record in records if record[0] == family})
