@@ -50,7 +50,9 @@ def fetch(model: str) -> Path:
     try:
         folder = snapshot(_SMALL_FILES)
         if missing := _missing_weights(model, folder):
-            snapshot(tuple(f"{name}*" for name in missing))  # an export keeps its weights in MODEL.onnx.data
+            if is_export(folder):
+                snapshot((f"{missing[0]}?*",))  # the graph's weights, such as model.onnx.data
+            snapshot(tuple(missing))
     except EngineError:
         raise
     except Exception as error:  # the hub lets the exceptions of its HTTP libraries through

@@ -94,7 +94,8 @@ class Decoder:
         for name in self._inputs:
             binding.bind_cpu_input(name, feeds[name])
         binding.bind_output("logits")
-        self._session.run_with_iobinding(binding)
+        with runtime_errors("the model failed to run"):
+            self._session.run_with_iobinding(binding)
         logits = binding.get_outputs()[0].numpy()
         binding.bind_output("logits")  # or every kept binding would hold on to its last logits
         return np.asarray(logits if "logit_positions" in self._inputs else logits[:, wanted], np.float32)

@@ -20,6 +20,7 @@ class Pooling:
     mode: str
     normalise: bool
     max_tokens: int | None
+    lower_case: bool
 
 
 def read_pooling(folder: Path) -> Pooling:
@@ -31,8 +32,9 @@ def read_pooling(folder: Path) -> Pooling:
     mode = config.get("pooling_mode") or "+".join(_MODES.get(flag, flag) for flag in flags)
     if mode not in _MODES.values():
         raise EngineError(f"the ONNX engine does not support {mode} pooling")
-    limits = folder / "sentence_bert_config.json"
-    return Pooling(mode, "Normalize" in modules, read_json(limits).get("max_seq_length") if limits.exists() else None)
+    file = folder / "sentence_bert_config.json"
+    inputs = read_json(file) if file.exists() else {}
+    return Pooling(mode, "Normalize" in modules, inputs.get("max_seq_length"), inputs.get("do_lower_case", False))
 
 
 class Embedder:
@@ -41,7 +43,7 @@ class Embedder:
     ) -> None:
         self.vocabulary = vocabulary
         self.dimensions: int = session.get_outputs()[0].shape[-1]
-        self._session, self._pooling = session, pooling
+        self._session, self.pooling = session, pooling
         self._fixed_lengths = sorted({min(32, context), min(128, context), context}) if fixed_shapes else []
 
     def warm_up(self) -> None:
@@ -66,11 +68,9 @@ class Embedder:
         feeds = {"input_ids": ids, "attention_mask": mask, "position_ids": np.arange(length)}
         vectors = []
         for tokens, padded in zip(batch, self._session.run(None, feeds)[0], strict=False):
-            hidden, mode = padded[: len(tokens)], self._pooling.mode
+            hidden, mode = padded[: len(tokens)], self.pooling.mode
             vector = hidden[0] if mode == "cls" else hidden.max(0) if mode == "max" else hidden.mean(0)
-            vectors.append(
-                (vector / max(np.linalg.norm(vector), 1e-12) if self._pooling.normalise else vector).tolist()
-            )
+            vectors.append((vector / max(np.linalg.norm(vector), 1e-12) if self.pooling.normalise else vector).tolist())
         return vectors
 
     def _shape(self, longest: int) -> tuple[int, int]:

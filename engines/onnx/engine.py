@@ -83,6 +83,9 @@ class EmbeddingEngine(_ModelEngine):
         running = min(self._requests, 1)
         return EngineLoad(running=running, waiting=self._requests - running, prompt_tokens=self._prompt_tokens)
 
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        return await super().tokenize(text.lower() if self._embedder.pooling.lower_case else text, add_special_tokens)
+
     async def generate(self, generation: Generation, emit: Emit) -> Cancel:
         raise ApiError("This model only makes embeddings.")
 

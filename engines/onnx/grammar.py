@@ -20,7 +20,10 @@ class Vocabulary:
     def trie(self) -> LLTokenizer:
         """Made on first use, since it takes up to a second."""
         size = max(self.size, self.tokenizer.get_vocab_size())
-        return LLTokenizer(self.tokenizer.to_str(), n_vocab=size, eos_token=self.end_tokens or None)
+        try:
+            return LLTokenizer(self.tokenizer.to_str(), n_vocab=size, eos_token=self.end_tokens or None)
+        except ValueError as error:
+            raise ApiError(f"Structured output and logprobs do not work with this tokenizer: {error}") from None
 
     def piece(self, token: int) -> bytes:
         return self.trie.decode_bytes([token])

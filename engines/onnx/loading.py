@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from onnxruntime import InferenceSession
 from transformers import AutoConfig
 
 from engines.errors import EngineError
@@ -36,9 +37,11 @@ def load(settings: Settings) -> Engine:
     load_on = _load_embedding if (folder / "modules.json").exists() else _load_generating
     for provider in preferred:
         try:
+            provider.probe()
             return load_on(settings, folder, text, provider)
         except EngineError as error:
             log.warning("Not using %s: %s", provider.name, error)
+    last.probe()
     return load_on(settings, folder, text, last)
 
 
@@ -87,7 +90,7 @@ def _load_embedding(settings: Settings, folder: Path, text: Text, provider: Prov
     return EmbeddingEngine(_card(settings, folder, provider, context, {"embeddings", "tokenize"}), text, embedder)
 
 
-def _open(settings: Settings, folder: Path, graph: Path, provider: Provider) -> Any:
+def _open(settings: Settings, folder: Path, graph: Path, provider: Provider) -> InferenceSession:
     log.info("Loading %s on %s", settings.model, provider.name)
     # MIGraphX does not tell compiled programs apart by their weights, so each model needs its own folder.
     return provider.open(graph, cache_folder(folder, f"{_precision(settings)}-{provider.name}"))
@@ -104,11 +107,9 @@ def _read_config(folder: Path) -> Any:
 
 def _generation_settings(folder: Path) -> dict[str, Any]:
     """The end tokens and the sampling that the model's makers chose."""
-    source = folder / (EXPORT_CONFIG if is_export(folder) else "config.json")
-    config = read_json(source)
+    config = read_json(folder / EXPORT_CONFIG)["model"] if is_export(folder) else read_json(folder / "config.json")
     advice = folder / "generation_config.json"
-    ends = {"eos_token_id": (config["model"] if is_export(folder) else config).get("eos_token_id")}
-    return ends | (read_json(advice) if advice.exists() else {})
+    return {"eos_token_id": config.get("eos_token_id")} | (read_json(advice) if advice.exists() else {})
 
 
 def _card(settings: Settings, folder: Path, provider: Provider, context: int, features: set[str]) -> ModelCard:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx.parser
 import onnxruntime as ort
 import psutil
 
@@ -24,6 +25,7 @@ CPU, CUDA, MIGRAPHX, TENSORRT = (name + _SUFFIX for name in ("CPU", "CUDA", "MIG
 _COMPILING = (MIGRAPHX, TENSORRT, "VitisAI" + _SUFFIX)
 _GPU_VENDORS = {CUDA: 0x10DE, TENSORRT: 0x10DE, MIGRAPHX: 0x1002}
 _MIGRAPHX_PLUGIN = "onnxruntime_ep_migraphx"
+_PROBE = '<ir_version: 10, opset_import: ["" : 21]> probe (float[2] x) => (float[2] y) { y = Add(x, x) }'
 _PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "MatMulNBits"})
 
 log = logging.getLogger(__name__)
@@ -51,7 +53,17 @@ class Provider:
             return "gpu", int(self.options.get("device_id", 0)), _GPU_VENDORS[self.name]
         return "cpu", 0, 0
 
+    def probe(self) -> None:
+        """Find out that the provider does not load before minutes go into building a graph for it."""
+        self._session(onnx.parser.parse_model(_PROBE).SerializeToString(), None)
+
     def open(self, model: Path | bytes, compile_cache: Path | None = None) -> ort.InferenceSession:
+        session = self._session(model, compile_cache)
+        if self.name != CPU:
+            self._check_placement(session)
+        return session
+
+    def _session(self, model: Path | bytes, compile_cache: Path | None) -> ort.InferenceSession:
         settings = ort.SessionOptions()
         settings.log_severity_level = 4  # failures also come back as exceptions
         settings.intra_op_num_threads = self.threads or _cores()
@@ -66,7 +78,8 @@ class Provider:
             else:
                 providers = [(self.name, options), *([CUDA] if self.name == TENSORRT else [])]
             session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=0)
-        self._check(session)
+        if self.name not in session.get_providers():
+            raise EngineError(f"{self.name} is installed but did not load; check its drivers and libraries")
         return session
 
     def _defaults(self, compile_cache: Path | None) -> dict[str, str]:
@@ -80,11 +93,7 @@ class Provider:
         built_in = self.name == MIGRAPHX and not self.plugin_devices
         return {"migraphx_model_cache_dir" if built_in else "cache_dir": str(compile_cache)}
 
-    def _check(self, session: ort.InferenceSession) -> None:
-        if self.name == CPU:
-            return
-        if self.name not in session.get_providers():
-            raise EngineError(f"{self.name} is installed but did not load; check its drivers and libraries")
+    def _check_placement(self, session: ort.InferenceSession) -> None:
         nodes = [
             (part.ep_name, node.op_type)
             for part in session.get_provider_graph_assignment_info()

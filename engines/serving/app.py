@@ -81,10 +81,13 @@ async def serve(engine: Engine, listener: socket.socket, app: FastAPI | None = N
         backlog=BACKLOG,
         timeout_graceful_shutdown=SHUTDOWN_S,
     )
-    async with asyncio.TaskGroup() as tasks:
-        working = tasks.create_task(engine.run())
-        await uvicorn.Server(config).serve([listener])
-        working.cancel()
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            working = tasks.create_task(engine.run())
+            await uvicorn.Server(config).serve([listener])
+            working.cancel()
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 def run(engine: Engine, listener: socket.socket, app: FastAPI | None = None) -> None:

@@ -112,10 +112,12 @@ class Graph:
             return self.op("Cast", y, to=TensorProto.FLOAT)
         bits = 8 if self._precision == Precision.INT8 else 4
         block = block_size(inputs, bits)
-        levels, scales = map(self.constant, quantize(matrix, bits, block))
+        levels, scales = quantize(matrix, bits, block)
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         # Accuracy level 4 lets a CPU multiply in int8, with a scale for each block of activations.
-        return self.op("MatMulNBits", x, levels, scales, domain=MICROSOFT, accuracy_level=4, **sizes)
+        return self.op(
+            "MatMulNBits", x, self.constant(levels), self.constant(scales), domain=MICROSOFT, accuracy_level=4, **sizes
+        )
 
     def serialized(self) -> bytes:
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]

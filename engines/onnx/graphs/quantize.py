@@ -14,10 +14,10 @@ def quantize(matrix: NDArray[np.float32], bits: int, block: int) -> tuple[NDArra
     middle = 1 << (bits - 1)
     blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % block))).reshape(len(matrix), -1, block)
     # There is one more level below zero than above it, so the largest weight goes there, whatever its sign.
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / -middle
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-middle)
     blocks /= np.where(scales == 0, 1, scales)
     blocks += middle
     levels = np.rint(blocks, out=blocks).clip(0, 2 * middle - 1, out=blocks).astype(np.uint8)
     if bits == 4:
-        levels = levels[..., 0::2] | levels[..., 1::2] << 4
+        return (levels[..., 0::2] | levels[..., 1::2] << 4).astype(np.uint8), scales[..., 0]
     return levels, scales[..., 0]

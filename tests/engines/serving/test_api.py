@@ -11,7 +11,7 @@ from engines.client import Client
 from engines.errors import EngineError, ReplyBroken
 from engines.load import parse_load
 from engines.protocol import ModelList
-from engines.serving.app import bind, create_app
+from engines.serving.app import bind, create_app, serve
 from tests.engines.serving.scripted import ScriptedEngine
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's view of /v1/completions
@@ -194,6 +194,15 @@ async def test_the_gateway_can_read_the_card_and_the_load(client, engine):
     assert (await client.call("/v1/models", ModelList)).data == [engine.card]
     assert parse_load((await client.fetch("GET", "/metrics")).body) == engine.load()
     assert (await client.fetch("GET", "/health")).status == 200
+
+
+async def test_the_server_ends_with_its_engine(engine):
+    async def crash():
+        raise EngineError("out of memory")
+
+    engine.run = crash
+    with bind("127.0.0.1", 0) as listener, pytest.raises(EngineError, match="out of memory"):
+        await serve(engine, listener)
 
 
 def test_a_port_in_use_is_a_clear_error():
