@@ -10,7 +10,6 @@ from gateway.routing.policies import Offer
 from loadtests.measures import Slo
 
 AIM = 0.92  # of a latency limit, to leave room for error
-CALM = 0.5  # of the TPOT limit
 HOLD = 0.25  # of the TTFT limit
 WORTH_WAITING = 0.25  # of a prompt, cached on a lane that has no room just now
 LAST_CALL = 0.1  # of the TTFT limit: with this much to spare, a job stops waiting for its cache
@@ -44,7 +43,6 @@ class Admission:
                     return offer
                 hopeful = hopeful or left_s > 0
                 continue
-            step_s = lane.step_s + lane.sequence_s * lane.batch + lane.context_s * (lane.context + job._tokens)
             backlog_s = lane.free_at - now if lane.free_at > now else 0.0
             spare_s = left_s - lane.request_s - backlog_s - prefill_s
             if spare_s < 0:
@@ -53,7 +51,7 @@ class Admission:
             if cached < best - WORTH_WAITING and spare_s > LAST_CALL * self.ttft_s and self._patient:
                 continue
             best = max(best, cached)
-            if self._full(lane, job) or self._harms(lane, job, prefill_s, step_s, now):
+            if self._full(lane, job) or self._harms(lane, job, prefill_s, now):
                 continue
             if backlog_s <= self.hold_s:
                 return offer
@@ -63,7 +61,7 @@ class Admission:
             return Verdict.WAIT
         return next((offer for offer in offers if self._calm(offer[2], job, now)), Verdict.LATE)
 
-    def guard(self, lane: Lane, job: Job, now: float) -> None:
+    def guard(self, lane: Lane, job: Job) -> None:
         """The job has just started on the lane: keep later ones from making it late."""
         spare_s = job._arrived_at + self.ttft_s - job._due_at - lane.request_s
         if spare_s > 0:  # otherwise it is past saving
@@ -86,7 +84,7 @@ class Admission:
         lane.own_work_limit_s = lane.work_s + least_s
         lane.measured = True
         for job in islice(reversed(lane.prefilling), MAX_MEASURED):
-            self.guard(lane, job, now)
+            self.guard(lane, job)
 
     def _first_with_room(self, job: Job, offers: list[Offer], now: float) -> Offer | Verdict:
         for offer in offers:
@@ -105,10 +103,10 @@ class Admission:
         jobs = lane.replica.in_flight
         return jobs >= lane.ceiling or (jobs > 0 and lane.context + job._tokens > lane.context_limit)
 
-    def _harms(self, lane: Lane, job: Job, prefill_s: float, step_s: float, now: float) -> bool:
+    def _harms(self, lane: Lane, job: Job, prefill_s: float, now: float) -> bool:
         if not lane.replica.in_flight and not lane.peer_jobs:
             return False
-        if step_s * (1.0 if job.streaming else lane.stretch) > AIM * self._tpot_limit(lane):
+        if lane.step_time(1.0 if job.streaming else lane.stretch) > AIM * self._tpot_limit(lane):
             return True
         work_s = lane.work_s + prefill_s
         if work_s > lane.own_work_limit_s and not lane.measured:
@@ -119,7 +117,8 @@ class Admission:
         """Such a lane takes any job, even one too long to meet the SLO."""
         if self._full(lane, job) or lane.backlog_s(now) > self.hold_s:
             return False
-        return not lane.batch or lane.step_time() * lane.stretch <= CALM * self._tpot_limit(lane)
+        return not lane.batch or lane.step_time(lane.stretch) <= (lane.step_s + self._tpot_limit(lane)) / 2
 
     def _tpot_limit(self, lane: Lane) -> float:
-        return self.tpot_s if self.tpot_s > lane.step_s else 2 * lane.step_s  # too slow even alone: still batch
+        """An engine that is too slow for the limit even when idle still gets a batch."""
+        return self.tpot_s if AIM * self.tpot_s > lane.step_s else 2.0 * lane.step_s

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from engines.load import EngineLoad
+from engines.protocol import Usage
 from gateway.routing.job import Job, Replica
 from gateway.routing.prefixes import Cache
 from gateway.routing.speed import Speed, Terms
@@ -11,6 +12,7 @@ from gateway.routing.speed import Speed, Terms
 SETTLED = 8  # samples, after which a speed is believed
 UTILIZATION_S = 4.0  # how far back the share of time spent on prefill looks
 METRICS_LAST_S = 5.0
+WATCH_S, WATCH_CHUNKS = 0.5, 4  # the least of a stream that is worth timing
 
 
 class Snapshot(NamedTuple):
@@ -31,7 +33,7 @@ class Lane(Cache):
         *("kv_tokens", "measured", "number", "outsiders", "own_work_limit_s", "pair_s", "pairs", "peer_claims"),
         *("peer_context", "peer_jobs", "peer_work_limit_s", "prefilling", "queues", "replica", "request_s"),
         *("sample_at", "sequence_s", "speed", "step_s", "streams", "stretch", "token_s", "tokens", "trusted"),
-        *("turn", "utilization", "weight", "work_s"),
+        *("_watched", "step_bound_s", "turn", "utilization", "weight", "work_s"),
     )
 
     def __init__(self, replica: Replica, number: int, now: float) -> None:
@@ -41,6 +43,8 @@ class Lane(Cache):
         self.turn = 0  # when it was last chosen, counted in jobs
         self.sample_at = now  # the next job from this time on is timed
         self.chunk_tokens = 1.0
+        self.step_bound_s = 0.0
+        self._watched: tuple[Job, int, Snapshot] | None = None
         self.speed = Speed()
         self.adopt(self.speed.rates)
 
@@ -80,8 +84,10 @@ class Lane(Cache):
         self.work_s += seconds
         self.free_at = (self.free_at if self.free_at > now else now) + seconds
 
-    def step_time(self) -> float:
-        return self.step_s + self.sequence_s * self.batch + self.context_s * self.context
+    def step_time(self, stretch: float = 1.0) -> float:
+        """Never above what has been seen: a batch of a size not yet tried is no reason to refuse."""
+        step_s = (self.step_s + self.sequence_s * self.batch + self.context_s * self.context) * stretch
+        return step_s if step_s < self.step_bound_s else self.step_bound_s
 
     def work_for(self, job: Job, cached: float) -> float:
         fresh = job._tokens * (1 - cached)
@@ -91,17 +97,50 @@ class Lane(Cache):
     def backlog_s(self, now: float) -> float:
         return self.free_at - now if self.free_at > now else 0.0
 
-    def snapshot(self, now: float, backlog_s: float) -> Snapshot:
-        pairs_per_token = self.pairs / (self.tokens + 1)
-        undone = backlog_s / (self.token_s + self.pair_s * pairs_per_token)
-        return Snapshot(now, self.batch, self.context, self.tokens - undone, self.pairs - undone * pairs_per_token)
+    def take(self, job: Job, cached: float, timed: bool, now: float) -> None:
+        job._lane, job.replica = self, self.replica
+        self.replica.in_flight += 1
+        self.batch += 1.0
+        self.context += job._tokens + 0.5 * job._output
+        since = self._snapshot(now, self.backlog_s(now)) if timed else None
+        fresh = job._tokens * (1.0 - cached)
+        self.add_prefill(fresh, fresh * (job._tokens - 0.5 * fresh), now)
+        job._ticket_s = self.work_s
+        if since:
+            job._timed = since, self._snapshot(now, 0.0)
+            self.weight = self.weight or 1.0  # it has had its probe
+        if job.streaming:
+            job._started_at, job._due_at = now, self.free_at
+            self.prefilling[job] = None
 
-    def learn(self, since: Snapshot, until: Snapshot, requests: int, steps: float) -> None:
-        batch, context = (since.batch + until.batch) / 2, max(0.0, since.context + until.context) / 2
-        tokens, pairs = max(0.0, until.tokens - since.tokens), max(0.0, until.pairs - since.pairs)
-        work = Terms(requests, tokens, pairs, steps, steps * batch, steps * context)
-        self.speed.learn(work, until.at - since.at, until.at)
-        self.adopt(self.speed.rates)
+    def prefilled(self, job: Job, now: float) -> None:
+        del self.prefilling[job]
+        self.streams[job] = None
+        self.measured = False
+        self.free_at = now + self.work_s - job._ticket_s  # engines prefill in order of arrival
+        job._first_at = now
+        if job._timed:
+            since, sent = job._timed
+            self._learn(since, sent._replace(at=now), 1, 0)
+            job._timed = sent._replace(at=now, batch=self.batch, context=self.context), sent
+
+    def release(self, job: Job, usage: Usage | None, now: float) -> None:
+        if job._timed:
+            if usage:
+                self._learn_from_answer(job, job._timed[0], min(usage.tokens_out, job.max_tokens or math.inf), now)
+            job._timed = None
+        if job.streaming:
+            self.streams.pop(job, None)
+            self.prefilling.pop(job, None)
+            self.measured = False
+        elif usage and (free_at := now + self.work_s - job._ticket_s) < self.free_at:
+            self.free_at = free_at
+        job._lane = job.replica = None
+        self.replica.in_flight -= 1
+        self.batch -= 1.0
+        self.context -= job._tokens + 0.5 * job._output
+        if not self.batch:
+            self.free_at, self.context = now, 0.0
 
     def set_ceiling(self) -> None:
         limit = math.inf if self.replica.limit is None else self.replica.limit - self.peer_claims
@@ -117,6 +156,7 @@ class Lane(Cache):
         self.stretch = 1 / (1 - min(self.utilization, 0.9))
         if now - self._heard_at > METRICS_LAST_S:
             self.observe(EngineLoad(), 0.0, math.inf)
+        self._watch_stream(now)
 
         waited_s, lateness = 0.0, 1.0
         if oldest := next(iter(self.prefilling), None):
@@ -154,3 +194,36 @@ class Lane(Cache):
         else:
             self.allowed_batch = math.inf
         self.set_ceiling()
+
+    def _watch_stream(self, now: float) -> None:
+        """A long answer must not have to end before it tells us anything."""
+        if self._watched and self._watched[0] in self.streams:
+            job, chunks, since = self._watched
+            if now - since.at < WATCH_S or job.chunks - chunks < WATCH_CHUNKS:
+                return
+            until = self._snapshot(now, self.backlog_s(now))
+            self._learn(since, until, 0, (job.chunks - chunks) * self.chunk_tokens)
+        newest = next(reversed(self.streams), None)
+        self._watched = (newest, newest.chunks, self._snapshot(now, self.backlog_s(now))) if newest else None
+
+    def _learn_from_answer(self, job: Job, since: Snapshot, output: float, now: float) -> None:
+        until = self._snapshot(now, min(self.backlog_s(now), self.work_s - job._ticket_s))
+        if job not in self.streams:
+            self._learn(since, until, 1, output)
+        elif job.chunks >= WATCH_CHUNKS and output > 1:
+            self._learn(since, until, 0, output - 1)
+            self.chunk_tokens += 0.2 * (output / job.chunks - self.chunk_tokens)
+
+    def _snapshot(self, now: float, backlog_s: float) -> Snapshot:
+        pairs_per_token = self.pairs / (self.tokens + 1)
+        undone = backlog_s / (self.token_s + self.pair_s * pairs_per_token)
+        return Snapshot(now, self.batch, self.context, self.tokens - undone, self.pairs - undone * pairs_per_token)
+
+    def _learn(self, since: Snapshot, until: Snapshot, requests: int, steps: float) -> None:
+        batch, context = (since.batch + until.batch) / 2, max(0.0, since.context + until.context) / 2
+        tokens, pairs = max(0.0, until.tokens - since.tokens), max(0.0, until.pairs - since.pairs)
+        seconds = until.at - since.at
+        self.speed.learn(Terms(requests, tokens, pairs, steps, steps * batch, steps * context), seconds, until.at)
+        self.adopt(self.speed.rates)
+        if steps:
+            self.step_bound_s = max(seconds / steps, 0.9 * self.step_bound_s)

@@ -12,24 +12,24 @@ Offer = tuple[float, int, Lane, float, float]  # cost, a tie-breaker, the lane, 
 Preference = Callable[[Offer], float]
 
 PREFILL = 2.0  # prefill delays others in one lump, which hurts a short answer more than an even load does
-REPEAT = 8.0  # prefill that another lane has cached also evicts some other prompt
+REPEAT = 8.0  # prefill that another lane has cached also evicts some other prompt; a hot one is worth that
 ARRIVALS = 4.0  # the job itself, and those that will come while it holds the lane
 
 
-def price(job: Job, lanes: Sequence[Lane], cached: dict[Cache, float], now: float) -> list[Offer]:
+def price(job: Job, lanes: Sequence[Lane], cached: dict[Cache, float] | None, rarity: float, now: float) -> list[Offer]:
     """The seconds that the job would add to everyone's latency on each lane, its own included; least first."""
     tokens, output = job._tokens, job._output
     best = max(cached.values()) if cached else 0.0
     offers = []
     for lane in lanes:
-        hit = cached.get(lane, 0.0) if best else 0.0
+        hit = cached.get(lane, 0.0) if cached else 0.0
         fresh = tokens - tokens * hit
         prefill_s = fresh * (lane.token_s + lane.pair_s * (tokens - 0.5 * fresh))
         busy_s = PREFILL * prefill_s + output * (lane.sequence_s + lane.context_s * tokens)
         if lane.free_at > now:
             busy_s += lane.free_at - now
         if hit < best:
-            busy_s += REPEAT * prefill_s * (best - hit) / (1.0 - hit)
+            busy_s += REPEAT * rarity * prefill_s * (best - hit) / (1.0 - hit)
         batch = lane.batch
         step_s = lane.step_s + lane.sequence_s * batch + lane.context_s * lane.context
         cost = lane.request_s + busy_s * (batch + ARRIVALS) + output * step_s

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 MARKS = tuple(accumulate(range(60), lambda mark, _: mark + max(512, mark // 4), initial=0))
 _BLOCKS = tuple((end, slice(start, end)) for start, end in pairwise(MARKS))
+HOT_WITHIN = 16  # prompts
 MAX_KEYS = 1 << 17  # in each of two generations
 
 
@@ -36,12 +37,14 @@ class Cache:
         self.written = 0.0
 
 
-# For each cache: its `written` at the last use, and that prompt's size. Keys share these, so they never change.
-Holders = dict[Cache, tuple[float, int]]
+# For each cache, as of the last use: its `written`, that prompt's size, and the index's `placed`.
+# Keys share these, so they never change.
+Holders = dict[Cache, tuple[float, int, int]]
 
 
 class PrefixIndex:
     def __init__(self) -> None:
+        self.placed = 0  # prompts
         self._young: dict[int, Holders] = {}
         self._old: dict[int, Holders] = {}
         self._limit = MAX_KEYS
@@ -63,13 +66,22 @@ class PrefixIndex:
             trail.append(holders)
         return trail
 
+    def rarity(self, trail: list[Holders], caches: Sequence[Cache]) -> float:
+        """Near 0 for a prefix that many requests share just now, and at most 1."""
+        holders, latest = trail[-1], self.placed - HOT_WITHIN
+        for cache in caches:
+            if cache in holders and holders[cache][2] > latest:
+                latest = holders[cache][2]
+        return (self.placed - latest) / HOT_WITHIN
+
     def place(self, keys: Sequence[int], trail: list[Holders], size: int, cache: Cache, cached: float) -> None:
         """Record that the cache, which had `cached` bytes of this prompt, now has it all."""
         cache.written += size - cached
         if cached and (use := trail[-1].get(cache)):  # reuse pushes out whatever was used since
             cache.written += cached * min(1.0, (cache.written - use[0]) / cache.capacity)
+        self.placed += 1
         young = self._young
-        alone = joined = {cache: (cache.written, size)}
+        alone = joined = {cache: (cache.written, size, self.placed)}
         if trail:
             before = None
             for key, holders in zip(keys, trail, strict=False):
@@ -94,7 +106,7 @@ def cached_shares(trail: list[Holders], size: int, caches: Sequence[Cache]) -> d
             mark, next_mark = MARKS[depth], MARKS[depth + 1]
             for cache in caches:
                 if cache in holders and cache not in found:
-                    written, earlier = holders[cache]
+                    written, earlier, _ = holders[cache]
                     if cache.written - written < cache.capacity:
                         # A prompt that ended before the next mark is probably being continued.
                         shared = earlier if earlier < next_mark else (mark + next_mark) / 2

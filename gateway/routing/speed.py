@@ -61,7 +61,7 @@ class Speed:
         sign = (error > usual) - (error < -usual)
         self._surprises = self._surprises + sign if sign * self._surprises > 0 else sign
         if abs(self._surprises) >= 3:  # no accident: the engine has changed speed
-            doubt += _NOISE * _TOGETHER
+            doubt += _NOISE * (_TOGETHER + np.diag(shares))
         else:
             error = max(-usual, min(usual, error))
         spread = doubt @ shares

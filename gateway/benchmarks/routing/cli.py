@@ -18,7 +18,7 @@ from gateway.benchmarks.routing.search import Trial, find_capacity
 from loadtests.benchmarks.peers import PEERS
 from loadtests.errors import LoadTestError
 
-MAX_SPEED = 12.0  # past this, a millisecond's jitter is too large a part of the SLO
+MAX_SPEED = 10.0  # past this, a millisecond's jitter is too large a part of the SLO
 STEPS_PER_TOKEN = 8
 FLOOR = 1 / 6  # of a workload's usual rate
 
@@ -37,7 +37,8 @@ class Cell:
             result = trial(rate)
             typer.echo(
                 f"{self.workload} {self.fleet} {router} {rate:.2f}/s: {result.attainment:.1%} met, "
-                f"{result.refused:.1%} refused, {result.failed:.1%} failed, p99 lag {result.lag_s * 1000:.0f} ms",
+                f"{result.refused:.1%} refused, {result.failed:.1%} failed, p99 lag {result.lag_s * 1000:.0f} ms"
+                + (result.cause and f"; {result.cause}"),
                 err=True,
             )
             return result
@@ -60,11 +61,13 @@ class Cell:
 
     def over_http(self, router: str, bench: live.Bench, guess: float) -> str:
         with bench.router(router) as url:
-            return self.measure(router, partial(bench.trial, url), guess, 1.07, 1.07)
+            return self.measure(router, partial(bench.trial, url), guess, 1.12, 1.06)
 
     def side_by_side(self, routers: Sequence[str], bench: live.Bench, pace: float) -> list[str]:
         """Virtual time says where each search should start, and so how fast the clock can run."""
-        guesses = [max(self.rates or [0]) or self._foresee(router, bench.asks) for router in routers]
+        stand_ins = [router if router in simulate.ROUTERS else "lmetric" for router in routers]
+        foreseen = {each: max(self.rates) if self.rates else self._foresee(each, bench.asks) for each in set(stand_ins)}
+        guesses = [foreseen[each] for each in stand_ins]
         speed = min(MAX_SPEED, pace / max(guesses))
         typer.echo(f"{self.workload} {self.fleet}: the engines' clock runs at {speed:.2g} times real time", err=True)
         bench = replace(bench, fleet=self.fleet, speed=speed, steps_per_token=STEPS_PER_TOKEN)
@@ -72,9 +75,8 @@ class Cell:
             return list(pool.map(self.over_http, routers, [bench] * len(routers), guesses))
 
     def _foresee(self, router: str, asks: Sequence[Ask]) -> float:
-        stand_in = router if router in simulate.ROUTERS else "cache-aware"
-        trial = partial(simulate.trial, stand_in, profiles(self.fleet), simulate.write_texts(asks))
-        return max(self.floor, 0.97 * find_capacity(trial, WORKLOADS[self.workload].rate, 1.3, 1.07, self.floor))
+        trial = partial(simulate.trial, router, profiles(self.fleet), simulate.write_texts(asks))
+        return max(self.floor, 0.95 * find_capacity(trial, WORKLOADS[self.workload].rate, 1.3, 1.15, self.floor))
 
 
 def main(

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -49,10 +50,11 @@ class Bench:
     def router(self, name: str) -> Iterator[str]:
         """The URL of that router, in front of engines of its own unless they are real."""
         ours = {"gateway": peers.gateway({"slo": self.slo.model_dump()}), "gateway-no-slo": peers.gateway()}
+        recipes = peers.PEERS | ours | {"smg": self._smg}
         with ExitStack() as stack:
             engines = [partial(self._engine, *engine) for engine in FLEETS.get(self.fleet, ())]
             urls = self.urls or [stack.enter_context(peers.serving(engine)).url for engine in engines]
-            yield stack.enter_context(peers.serving((ours | peers.PEERS)[name], urls)).url
+            yield stack.enter_context(peers.serving(recipes[name], urls)).url
 
     def trial(self, url: str, rate: float) -> Trial:
         prompts = Prompts(peers.MODEL, Workload(), secrets.token_hex(8))  # no cache has seen these
@@ -60,9 +62,11 @@ class Bench:
         samples = uvloop.run(self._send(url, [self._call(prompts, ask) for ask in asks], rate))
         slo, lags_s = self.slo, sorted(sample.sent_s - sample.due_s for sample in samples)
         trial = Trial.of(rate, [not each.error and slo.met(each.ttft_s, each.tpot_s) for each in samples])
+        causes = Counter(each.error for each in samples if each.error and each.status != 429)
         return trial._replace(
             refused=sum(each.status == 429 for each in samples) / len(samples),
-            failed=sum(bool(each.error) and each.status != 429 for each in samples) / len(samples),
+            failed=causes.total() / len(samples),
+            cause=max(causes, key=causes.__getitem__, default=""),
             lag_s=lags_s[len(lags_s) * 99 // 100] * self.speed,
         )
 
@@ -70,6 +74,10 @@ class Bench:
         options = {"port": port, "profile": profile, "slowdown": slowdown / self.speed, "max-model-len": CONTEXT}
         options["steps-per-token"] = self.steps_per_token
         return [sys.executable, "-m", "engines.simulated", *(f"--{name}={value}" for name, value in options.items())]
+
+    def _smg(self, port: int, engines: Sequence[str], folder: Path) -> list[str]:
+        """It steers by loads that it polls every 10 s, which must keep pace with the engines' clock."""
+        return [*peers.PEERS["smg"](port, engines, folder), f"--load-monitor-interval={max(1, int(10 / self.speed))}"]
 
     def _call(self, prompts: Prompts, ask: Ask) -> tuple[Call, float]:
         steps = ask.output_tokens - 1

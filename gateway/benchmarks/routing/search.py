@@ -14,6 +14,7 @@ class Trial(NamedTuple):
     attainment: float  # after the warm-up; a refusal is a miss
     refused: float = 0.0  # this and the next are shares of all requests
     failed: float = 0.0
+    cause: str = ""  # of most failures
     lag_s: float = 0.0  # how late the 99th percentile of requests left
 
     @classmethod

@@ -1,0 +1,64 @@
+"""The CPU time of routing one request: `python -m gateway.benchmarks.routing.cost`."""
+
+import random
+import time
+from collections import deque
+
+from engines.protocol import Usage
+from gateway.benchmarks.routing.scenarios import SLO
+from gateway.routing.job import Job, Replica
+from gateway.routing.scheduler import Scheduler
+from gateway.routing.settings import RoutingSettings
+from loadtests.measures import Slo
+
+RATE = 25_000  # requests a second, on the scheduler's clock
+IN_FLIGHT = 64
+ROUNDS = 7
+
+
+class _Job(Job):
+    max_tokens = 16
+
+    def __init__(self, prompt: bytes) -> None:
+        self.prompt = prompt
+
+    def start(self, replica: Replica, now: float) -> None:
+        pass
+
+
+def cost_us(replicas: int, size: int, shared: float, slo: Slo | None) -> float:
+    """Of `submit` and `finish`, learning and ticks included, in the median round. No prompt repeats."""
+    scheduler, chance = Scheduler(), random.Random(0)
+    scheduler.configure([Replica(str(number)) for number in range(replicas)], RoutingSettings(), slo, 0.0)
+    opening, rest = chance.randbytes(int(size * shared)), bytes(size - int(size * shared) - 8)
+    usage, flying = Usage(size // 4, 16), deque[Job]()
+    sent, rounds = 0, []
+    for _ in range(ROUNDS):
+        spent = 0.0
+        for _ in range(500):
+            # A few at a time, so that they are in the CPU's cache as they are after a socket read.
+            jobs = [_Job(b"".join((opening, chance.randbytes(8), rest))) for _ in range(10)]
+            began = time.perf_counter()
+            for job in jobs:
+                sent += 1
+                now = sent / RATE
+                scheduler.submit(job, now)
+                flying.append(job)
+                if sent > IN_FLIGHT:
+                    scheduler.finish(flying.popleft(), usage, now)
+            if sent % (RATE // 20) == 0:
+                scheduler.tick(now)
+            spent += time.perf_counter() - began
+        rounds.append(spent / 5000)
+    return sorted(rounds)[ROUNDS // 2] * 1e6
+
+
+def main() -> None:
+    print("| Backends | 1 KB | 1 KB, with an SLO | 100 KB | 100 KB, half of it shared |\n|---|---|---|---|---|")
+    cases = (1000, 0.0, None), (1000, 0.0, SLO), (100_000, 0.0, None), (100_000, 0.5, None)
+    for replicas in 1, 4, 16, 256:
+        print(f"| {replicas} | " + " | ".join(f"{cost_us(replicas, *case):.1f} µs" for case in cases) + " |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""A scheduler whose engines the test plays by hand."""
+
+import random
+
+from gateway.routing.job import Job, Replica
+from gateway.routing.scheduler import Scheduler
+from gateway.routing.settings import RoutingSettings
+
+
+class Recorded(Job):
+    ran_on = refusal = None
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def start(self, replica, now):
+        self.ran_on = replica.name
+
+    def refuse(self, refusal, retry_after_s, now):
+        self.refusal = refusal
+
+
+def replica(name, **attributes):
+    made = Replica(name)
+    vars(made).update(attributes)
+    return made
+
+
+def scheduler_of(*replicas, slo=None, **settings):
+    scheduler = Scheduler()
+    scheduler.configure(replicas, RoutingSettings(**settings), slo, 0.0)
+    return scheduler
+
+
+def submit(scheduler, now=0.0, **attributes):
+    job = Recorded(**attributes)
+    scheduler.submit(job, now)
+    return job
+
+
+def text(size, seed=0):
+    return random.Random(seed).randbytes(size)
