@@ -25,7 +25,7 @@ ROUTED = "(all)"
 class Vitals(msgspec.Struct):
     gpus: list[GpuReading] = []
     load: EngineLoad | None = None
-    crashes: int = 0
+    crashes: int | None = None
 
 
 @dataclass

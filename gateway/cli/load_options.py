@@ -21,7 +21,7 @@ def seconds(text: str) -> float:
     return float(match[1]) * UNITS[match[2]]
 
 
-def duration(text: str) -> float:
+def period(text: str) -> float:
     return positive(str(seconds(text)))
 
 
@@ -66,7 +66,7 @@ class What:
     time_unit: Annotated[Literal["s", "ms"] | None, Option(help="Of a trace's timestamps.")] = None
     endpoint: Annotated[Literal["chat", "completions", "embeddings"] | None, Option(help="[default: chat]")] = None
     input_tokens: Annotated[int | None, Option(min=1, max=10**7, help="Chat template included. [default: 128]")] = None
-    output_tokens: Annotated[int | None, Option(min=1, max=10**7, help="[default: 64]")] = None
+    output_tokens: Annotated[int | None, Option(min=1, max=10**7, help="[default: 32]")] = None
     spread: Annotated[float | None, Option(min=0, max=1, help="Vary both lengths by up to this fraction.")] = None
     prefix_tokens: Annotated[int | None, Option(min=0, help="How much of a prompt is shared.")] = None
     prefixes: Annotated[int | None, Option(min=1, help="How many different shared prefixes there are.")] = None
@@ -82,7 +82,7 @@ class How:
     slo_tpot_ms: Annotated[float | None, Option(parser=positive, metavar="MS")] = None
     attainment: Annotated[float, Option(min=0.5, max=1, help="The share of requests that must meet the SLO.")] = 0.95
     seed: Annotated[int, Option(help="Fixes the lengths and the schedule.")] = 0
-    timeout: Annotated[float, Option(parser=duration, metavar="TIME", help="For one request.")] = 300
+    timeout: Annotated[float, Option(parser=period, metavar="TIME", help="For one request.")] = 300
     processes: Annotated[int | None, Option(min=1, max=256, help="That send load. [default: as needed]")] = None
     samples: Annotated[Path | None, Option(help="Write every request's timings as JSONL.")] = None
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from gateway.cli import pilot, report
 from gateway.cli.errors import fail
-from gateway.cli.load_options import Arrivals, How, Outputs, Warmup, What, Where, duration, grouped, positive, seconds
+from gateway.cli.load_options import Arrivals, How, Outputs, Warmup, What, Where, grouped, period, positive, seconds
 
 if TYPE_CHECKING:
     from loadtests.bench import Bench
@@ -30,9 +30,9 @@ class Pace:
     )
     search: Annotated[bool, Option("--search", help="Find the highest rate within the SLO.")] = False
     requests: Annotated[int | None, Option(min=1, help="How many to measure, in each step.")] = None
-    duration: Annotated[
-        float | None, Option(parser=duration, metavar="TIME", help="Or for how long. [default: 10s]")
-    ] = None
+    duration: Annotated[float | None, Option(parser=period, metavar="TIME", help="Or for how long. [default: 10s]")] = (
+        None
+    )
     warmup: Warmup = 1
     ramp: Annotated[float, Option(parser=seconds, metavar="TIME", help="Climb to the load first, unmeasured.")] = 0
     routed: Annotated[bool, Option("--routed", help="Let the gateway route, and break the figures down.")] = False

@@ -7,18 +7,18 @@ from typing import Annotated
 
 from typer import Option
 
-from gateway.cli.load_options import Arrivals, How, Outputs, Warmup, What, Where, duration, grouped, positive
+from gateway.cli.load_options import Arrivals, How, Outputs, Warmup, What, Where, grouped, period, positive
 
 
 @dataclass
 class Trials:
     repeats: Annotated[int, Option(min=1, max=100, help="Searches for each backend; a difference needs two.")] = 5
-    trial: Annotated[float, Option(parser=duration, metavar="TIME", help="How long each rate is tried.")] = 30
+    trial: Annotated[float, Option(parser=period, metavar="TIME", help="How long each rate is tried.")] = 30
     warmup: Warmup = 1
     arrivals: Arrivals = "poisson"
     start_rate: Annotated[float | None, Option(parser=positive, metavar="R", help="A good guess saves trials.")] = None
     target_rate: Annotated[float | None, Option(parser=positive, metavar="R", help="Count the GPUs for this.")] = None
-    soak: Annotated[float | None, Option(parser=duration, metavar="TIME", help="Then hold 80% of capacity.")] = None
+    soak: Annotated[float | None, Option(parser=period, metavar="TIME", help="Then hold 80% of capacity.")] = None
     parity: Annotated[bool, Option(help="Check that the backends compute the same model.")] = True
     gpu_check: Annotated[bool, Option(help="Time and check this machine's GPUs, if torch is installed.")] = True
     torch_python: Annotated[str | None, Option(metavar="PATH", help="A Python with torch, for that check.")] = None

@@ -9,18 +9,14 @@ import json
 import os
 import resource
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from engines.launch.tether import tethered
-from engines.ports import free_port
+from loadtests.benchmarks.peers import serving
+from loadtests.benchmarks.proxy import standin
 from loadtests.reports.tables import Table, figure
 from loadtests.reports.terminal import open_console, print_table
 
@@ -135,22 +131,6 @@ def agreement(testers: Testers, options: argparse.Namespace) -> bool:
     return agreed
 
 
-@contextmanager
-def standin(token_ms: float = TOKEN_MS) -> Iterator[str]:
-    port = free_port()
-    command = [sys.executable, "-m", "loadtests.benchmarks.standin", "--port", str(port), "--token-ms", str(token_ms)]
-    with subprocess.Popen(tethered(command)) as process:
-        try:
-            while process.poll() is None:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
@@ -164,8 +144,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if options.url:
             sys.exit(not agreement(Testers(options.url, options, Path(folder)), options))
-        with standin() as url:
-            cost_and_truth(Testers(url, options, Path(folder)))
+        with serving(standin(TOKEN_MS)) as server:
+            cost_and_truth(Testers(server.url, options, Path(folder)))
 
 
 if __name__ == "__main__":

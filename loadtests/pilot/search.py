@@ -3,10 +3,12 @@
 import math
 import random
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
-RESOLUTION = 1.1  # the ratio of the final bracket, within which the capacity is interpolated
-FIRST_STRIDE, LATER_STRIDE, LONGEST_STRIDE = 2.0, 1.09, 4.0
+GRID = 2 ** (1 / 8)  # the ratio between neighbouring rates; the capacity is interpolated between two
+RESOLUTION = GRID * 1.001
+FIRST_STRIDE, LONGEST_STRIDE = 2.0, 4.0
 
 
 class Trial(NamedTuple):
@@ -64,8 +66,7 @@ class Rounds:
     def __iter__(self) -> Iterator[tuple[int, str, Search]]:
         """Each repeat, backend and search whose `rate` is to be tried and recorded next."""
         for repeat in range(self._repeats):
-            # Shifting the grid of rates keeps one repeat's rounding from being the next one's too.
-            shift = RESOLUTION ** self._chance.uniform(-0.5, 0.5)
+            shift = self._chance.uniform(-0.5, 0.5)
             searches = {name: self._search(name, shift) for name in self._starts}
             while waiting := [name for name, search in searches.items() if not search.done]:
                 self._chance.shuffle(waiting)
@@ -75,6 +76,8 @@ class Rounds:
                 self.capacities[name].append(search.capacity)
 
     def _search(self, name: str, shift: float) -> Search:
-        if earlier := self.capacities[name]:
-            return Search(shift * sum(earlier) / len(earlier), LATER_STRIDE, self._floors[name])
-        return Search(self._starts[name], FIRST_STRIDE, self._floors[name])
+        """All try rates from one grid, shifted in each repeat. Otherwise rounding would look like a difference."""
+        earlier, floor = self.capacities[name], self._floors[name]
+        guess = max(floor, fmean(earlier) if earlier else self._starts[name])
+        start = GRID ** (round(math.log(guess, GRID) - shift) + shift)
+        return Search(start, GRID if earlier else FIRST_STRIDE, floor)

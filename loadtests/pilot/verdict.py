@@ -7,7 +7,7 @@ from loadtests.histogram import TAIL, t_factor
 from loadtests.measures import cost_per_million_tokens
 from loadtests.results import Backend, Capacity, Difference, Estimate, Run, Step, Verdict
 
-SMALLEST_DIFFERENCE = 1.02  # a search does not resolve less
+MARGIN = 1.01  # by which an interval must clear equality: repeats start from earlier ones, so are not quite independent
 
 
 def estimate(values: list[float], tail: float = TAIL) -> Estimate:
@@ -25,8 +25,7 @@ def estimate(values: list[float], tail: float = TAIL) -> Estimate:
 def compare(values: list[float], baseline: list[float], comparisons: int = 1) -> tuple[Estimate, bool]:
     """The ratio, and whether it clearly differs from 1. Repeats are paired: each had one schedule for both."""
     ratio = estimate([one / other for one, other in zip(values, baseline, strict=True)], TAIL / comparisons)
-    apart = ratio.low is not None and ratio.high is not None and not ratio.low <= 1 <= ratio.high
-    return ratio, apart and max(ratio.value, 1 / ratio.value) >= SMALLEST_DIFFERENCE
+    return ratio, (ratio.low or 0) > MARGIN or (ratio.high or math.inf) < 1 / MARGIN
 
 
 def judge(run: Run, repeats: dict[str, list[float]], target_rate: float | None, stopped: str | None) -> Verdict:

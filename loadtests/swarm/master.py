@@ -18,12 +18,13 @@ from locust.rpc import Message
 
 from engines.launch.tether import tethered
 from loadtests.locustfile import ModelUser
-from loadtests.running.course import STREAM_SPACING_S, Job
+from loadtests.running.course import Job
 from loadtests.running.messages import claim_stdout, framed, read_order
 from loadtests.swarm.crew import Swarm
 from loadtests.swarm.post import HELLO, ORDER, REPORT, split_secrets
 
 WORKER_WAIT_S = 300
+USERS_PER_S_A_WORKER = 100  # the most that Locust advises
 POLL_S = 0.05
 
 
@@ -71,7 +72,7 @@ class Master:
             self._gather(secrets)
         self._wait_for_workers()
         users = job.load.concurrency or 1
-        self._users = users, users / job.load.ramp_s if job.load.ramp_s else 1 / STREAM_SPACING_S
+        self._users = users, users / job.load.ramp_s if job.load.ramp_s else USERS_PER_S_A_WORKER * job.parts
         self._environment.host = job.address.url
         self._runner.send_message(ORDER, {"order": msgspec.msgpack.encode(job)}, self._workers[job.part])
 

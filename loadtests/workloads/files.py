@@ -33,7 +33,8 @@ ALIASES = {  # the first that a row has counts
     "url": ("url",),
 }
 CSV_COLUMNS = {*ALIASES["prompt"], *ALIASES["input"], *ALIASES["messages"]}
-SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # all others are models
+SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
+SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant", "model"), "assistant")
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,.' \u00a0\u202f]\d{3})+")
 
 
@@ -51,25 +52,29 @@ def read_dataset(path: Path, context: int | None = None, time_unit: TimeUnit | N
     """Rows whose stated lengths pass `context` are left out, and named in the notes."""
     try:
         text = records.read_text(path)
-        rows, left_out = _convert(_records(text, path.suffix.lower()), context, time_unit)
-        notes = [_left_out(lines, len(rows), why) for why, lines in left_out.items()]
+        numbered, unit = _records(text, path.suffix.lower())
+        rows, left_out = _convert(numbered, unit, context, time_unit)
+        notes = [_left_out(unit, places, len(rows), why) for why, places in left_out.items()]
+        if any(row[0].input_tokens and not row[0].output_tokens for row in rows[:1]):
+            notes.append("It has no column of output lengths, so answers may end before --output-tokens.")
         if not rows:
             raise LoadTestError(" ".join(["it has no request to send.", *notes]))
-        return Dataset(_in_time_order(rows), notes, hashlib.sha256(text.encode()).hexdigest())
+        return Dataset(_in_time_order(rows, unit), notes, hashlib.sha256(text.encode()).hexdigest())
     except LoadTestError as error:
         raise LoadTestError(f"{path}: {error}") from None
 
 
-def _records(text: str, suffix: str) -> Iterator[records.Record]:
+def _records(text: str, suffix: str) -> tuple[Iterator[records.Record], str]:
+    """With the word for what their numbers count."""
     if suffix in (".csv", ".tsv"):
-        return records.csv_records(text, CSV_COLUMNS)
+        return records.csv_records(text, CSV_COLUMNS), "line"
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return records.json_records(text)
-    return records.text_records(text)
+        return records.json_records(text), "item" if re.match(r"\s*\[", text) else "line"
+    return records.text_records(text), "line"
 
 
 def _convert(
-    numbered: Iterator[records.Record], context: int | None, time_unit: TimeUnit | None
+    numbered: Iterator[records.Record], unit: str, context: int | None, time_unit: TimeUnit | None
 ) -> tuple[list[Conversation], dict[str, list[int]]]:
     rows = []
     left_out = defaultdict(list)
@@ -80,10 +85,10 @@ def _convert(
             if not isinstance(fields, dict):
                 raise ValueError("expected an object or a string")
             row = _conversation(fields, columns(tuple(fields)), line, time_unit)
-        except (ValueError, msgspec.ValidationError) as error:
-            raise LoadTestError(f"line {line}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise LoadTestError(f"{unit} {line}: {error}") from None
         if not row:
-            left_out["with no prompt or no output"].append(line)
+            left_out["with no prompt, no output or an unknown speaker"].append(line)
         elif context and row[0].input_tokens + (row[0].output_tokens or 0) > context:
             left_out[f"too long for the model's context of {context:,} tokens"].append(line)
         else:
@@ -91,9 +96,9 @@ def _convert(
     return rows, left_out
 
 
-def _left_out(lines: list[int], kept: int, why: str) -> str:
+def _left_out(unit: str, lines: list[int], kept: int, why: str) -> str:
     examples = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
-    return f"Left out {len(lines):,} row(s) {why} (line {examples}); {kept:,} remain."
+    return f"Left out {len(lines):,} row(s) {why} ({unit} {examples}); {kept:,} remain."
 
 
 def _columns(keys: tuple[str, ...]) -> dict[str, str]:
@@ -159,6 +164,7 @@ def _decoded(value: Any, into: Any) -> Any:
 
 
 def _batch(body: dict[str, Any], url: str, line: int) -> Conversation:
+    body = body | {key: _count(body[key], key) for key in ("max_tokens", "max_completion_tokens") if body.get(key)}
     if "messages" in body:
         return (Request(body=body | {"messages": _messages(body["messages"])}, endpoint="chat", line=line),)
     if url not in (PATHS["completions"].decode(), PATHS["embeddings"].decode()):
@@ -180,9 +186,11 @@ class _Said(msgspec.Struct):
 def _sharegpt(entries: Any, line: int) -> Conversation:
     """Each question is a turn, and the recorded answer sets its output length."""
     said = [
-        (SHAREGPT_ROLES.get(entry.speaker.lower(), "assistant"), entry.value)
+        (SHAREGPT_ROLES.get(records.field_name(entry.speaker), ""), entry.value)
         for entry in _decoded(entries, list[_Said])
     ]
+    if not all(role for role, _ in said):
+        return ()
     turns: list[Request] = []
     added: list[dict[str, str]] = []
     for place, (role, text) in enumerate(said):
@@ -202,6 +210,8 @@ def _count(value: Any, key: str) -> int:
     if not text.isdecimal():
         grouped = isinstance(value, str) and _GROUPED_DIGITS.fullmatch(text) and not text.endswith(".000")
         text = re.sub(r"\D", "", text) if grouped else re.sub(r"[.,]00?$", "", text)
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text) and float(text).is_integer():
+        text = f"{float(text):.0f}"
     if not text.isdecimal() or int(text) > MAX_TOKENS:
         raise ValueError(f"{key} is {value!r}: write a whole number of tokens up to {MAX_TOKENS:,}, such as 1200")
     return int(text)
@@ -211,20 +221,20 @@ def _seconds(value: Any, unit: TimeUnit) -> float:
     text = str(value).strip()
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"the timestamp {text!r} is ambiguous: write it without a comma")
-    if re.fullmatch(r"\d{1,20}([.,]\d+)?(e-\d+)?", text):
+    if re.fullmatch(r"\d{1,20}([.,]\d+)?([eE][+-]?\d\d?)?", text):
         return float(text.replace(",", ".")) / (1000 if unit == "ms" else 1)
     try:
-        moment = datetime.fromisoformat(text)
+        moment = datetime.fromisoformat(text.replace("/", "-"))
     except ValueError:
         raise ValueError(f"the timestamp {text!r} is neither a number nor a date like 2023-11-16 18:17:03.97") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _in_time_order(rows: list[Conversation]) -> list[Conversation]:
+def _in_time_order(rows: list[Conversation], unit: str) -> list[Conversation]:
     timed = [(row[0].at_s, row[0]) for row in rows if row[0].at_s is not None]
     if not timed:
         return rows
     if len(timed) < len(rows):
-        raise LoadTestError(f"line {next(row[0].line for row in rows if row[0].at_s is None)} has no timestamp")
+        raise LoadTestError(f"{unit} {next(row[0].line for row in rows if row[0].at_s is None)} has no timestamp")
     timed.sort(key=lambda entry: entry[0])
     return [(msgspec.structs.replace(request, at_s=round(at_s - timed[0][0], 6)),) for at_s, request in timed]

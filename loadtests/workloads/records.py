@@ -78,7 +78,7 @@ def csv_records(text: str, wanted: Container[str]) -> Iterator[Record]:
     line = header_line + 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [cell.strip() for cell in row] + [""] * (len(header) - len(row))
             if any(cells[len(header) :]):
                 raise LoadTestError(
                     f"line {line} has more cells than the header: put quotes around text with {delimiter!r}"
@@ -97,5 +97,5 @@ def _find_header(text: str, wanted: Container[str]) -> tuple[str, int, list[str]
             if names := [field_name(cell) for cell in header if field_name(cell) in wanted]:
                 if len(set(names)) < len(names):
                     raise LoadTestError(f"line {number} names one column twice")
-                return delimiter, number, header
+                return delimiter if len(header) > 1 else "\0", number, header  # one column is never split
     raise LoadTestError("no header names a `prompt` column, or `input_tokens` and `output_tokens`")

@@ -17,7 +17,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     name: str = "synthetic"  # a preset, or the file that the rows came from
     endpoint: Endpoint = "chat"
     input_tokens: int = 128  # the whole first prompt, chat template and shared prefix included
-    output_tokens: int = 64
+    output_tokens: int = 32
     spread: float = 0.0  # lengths are uniform within this fraction of the two above
     prefix_tokens: int = 0
     prefixes: int = 1

@@ -1,0 +1,158 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from loadtests.errors import LoadTestError
+from loadtests.workloads import records
+from loadtests.workloads.files import read_dataset
+from loadtests.workloads.prompts import Prompts
+from loadtests.workloads.workload import Workload
+
+TRACES = Path(__file__).parents[3] / "shared/data/traces"
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:03.9799600,4808,10\n2023-11-16 18:17:05.4799600,3180,8"
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_dataset(tmp_path / name, **options)
+
+    return read
+
+
+def shapes(dataset):
+    return [(row.at_s, row.input_tokens, row.output_tokens) for (row,) in dataset.rows]
+
+
+def lines(*rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def sent(conversation, turn=0):
+    path, body = Prompts("llama", Workload(), "salt").write(conversation, 0, turn)
+    return path.decode(), json.loads(body)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("azure.csv", AZURE),
+        ("bom-crlf.CSV", "\ufeff" + AZURE.replace("\n", "\r\n")),
+        ("old-mac.csv", AZURE.replace("\n", "\r")),
+        ("excel.csv", "sep=;\nMy trace;;\n;;\n" + AZURE.replace(",", ";").replace("\n", "\n;;\n")),
+        ("headers.tsv", AZURE.replace("ContextTokens", " context tokens ").replace(",", "\t")),
+        ("grouped.csv", AZURE.replace("4808", '"4,808"').replace("3180", "3180.0")),
+        ("exponent.csv", AZURE.replace("4808", "4.808E+03").replace("2023-11-16", "2023/11/16")),
+        ("burstgpt.csv", "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,4808,10\n6.5,GPT-4,3180,8"),
+        ("decimal-comma.csv", "Timestamp;Request tokens;Response tokens\n5;4808;10\n6,5;3180;8"),
+        (
+            "access.log",
+            lines(
+                {"timestamp": 1798892450500, "input_length": 3180, "output_length": 8, "backend": "a"},
+                {"timestamp": 1798892449000, "input_length": 4808, "output_length": 10, "backend": "b"},
+            ),
+        ),
+    ],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(read, name, content):
+    assert shapes(read(name, content)) == [(0, 4808, 10), (1.5, 3180, 8)]
+
+
+def test_the_unit_of_timestamps_can_be_given(read):
+    content = lines(*({"timestamp": at, "input_length": 9, "output_length": 9} for at in (0, 2)))
+    assert shapes(read("t.jsonl", content, time_unit="s"))[1][0] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", "\ufeffHello, world\r\n\r\nCafé?\r\n"),
+        ("p.csv", 'id,Prompt\n1,"Hello, world"\n2,Café?'),
+        ("p.csv", "prompt\nHello, world\nCafé?"),
+        ("p.csv", "Prompt;id\nHello, world;1\nCafé?;2"),
+        ("p.json", json.dumps(["Hello, world", "Café?"], indent=2)),
+        ("p.jsonl", lines({"text": "Hello, world"}, {"messages": [{"role": "user", "content": "Café?"}]})),
+    ],
+)
+def test_prompts_arrive_whole_after_their_salt(read, name, content):
+    bodies = [sent(row)[1] for row in read(name, content).rows]
+    assert [body["messages"][0]["content"].partition("]\n")[2] for body in bodies] == ["Hello, world", "Café?"]
+    assert "ignore_eos" not in bodies[0]
+
+
+def test_sharegpt_becomes_turns_with_their_history(read):
+    said = [("gpt", "left over"), ("human", "one"), ("gpt", "x" * 40), ("human", "two"), ("gpt", "y" * 8)]
+    document = [{"id": "a", "conversations": [{"from": who, "value": text} for who, text in said]}]
+    document.append({"conversations": [{"from": "human", "value": "a"}, {"from": "narrator", "value": "b"}]})
+    (conversation,), notes, _ = read("share.json", json.dumps(document))
+    assert "unknown speaker (item 2)" in notes[0]
+    first, second = (sent(conversation, turn)[1] for turn in (0, 1))
+    assert (first["max_tokens"], second["max_tokens"]) == (10, 2)
+    assert second["messages"] == [
+        *first["messages"],
+        {"role": "assistant", "content": "x" * 40},
+        {"role": "user", "content": "two"},
+    ]
+
+
+def test_a_batch_keeps_its_fields_and_endpoints(read):
+    chat = {"model": "other", "messages": [{"role": "user", "content": "hi"}], "max_completion_tokens": 7, "seed": 3}
+    rows = {"url": "/v1/chat/completions", "body": chat}, {"url": "/v1/embeddings", "body": {"input": ["a", "b"]}}
+    (_, first), (path, second) = map(sent, read("batch.jsonl", lines(*rows)).rows)
+    assert (first["model"], first["seed"], first["max_completion_tokens"]) == ("llama", 3, 7)
+    assert "max_tokens" not in first
+    assert (path, second.keys(), second["input"][1]) == ("/v1/embeddings", {"model", "input"}, "b")
+
+
+def test_rows_that_are_left_out_are_named(read):
+    dataset = read("t.csv", "input_tokens,output_tokens\n10,5\n9000,5\n10,0\n", context=2048)
+    assert shapes(dataset) == [(None, 10, 5)]
+    assert "too long for the model's context of 2,048 tokens (line 3)" in dataset.notes[0]
+    assert "no output or an unknown speaker (line 4)" in dataset.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("t.csv", AZURE.replace("3180", "many"), "line 3: ContextTokens is 'many'"),
+        ("t.csv", AZURE.replace("3180", "3.000"), "line 3: ContextTokens is '3.000'"),
+        ("t.csv", AZURE.replace("3180", "-4"), "line 3: ContextTokens is '-4'"),
+        ("t.csv", AZURE.replace("2023-11-16 18:17:05.4799600", "01/02/2024 10:00"), "line 3: the timestamp"),
+        ("t.csv", AZURE.replace("2023-11-16 18:17:05.4799600", ""), "line 3 has no timestamp"),
+        ("t.csv", "id,prompt\n1,Hello, world", "line 2 has more cells than the header"),
+        ("t.csv", 'id,prompt\n1,"never closed\n2,b', "line 2: unexpected end of data"),
+        ("t.csv", "a,b\n1,2", "no header names a `prompt` column"),
+        ("t.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"', "line 3: "),
+        ("t.jsonl", '{"prompt": "a"}\n{"promt": "b"}', "line 2: expected `prompt`"),
+        ("t.jsonl", '{"messages": [{"content": "a"}]}', "line 1: Object missing required field `role`"),
+        ("t.json", '[\n"a",\n"b",,\n]', "line 3: "),
+        ("t.json", '[\n"a",\n7\n]', "item 2: expected an object or a string"),
+        ("t.txt", b"ok\ncaf\xe9", "line 2 is not UTF-8"),
+        ("t.txt", "hello".encode("utf-16-le"), "save the file as UTF-8"),
+        ("t.txt", "\n \n", "no request to send"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(read, name, content, cause):
+    with pytest.raises(LoadTestError, match=name) as refusal:
+        read(name, content)
+    assert cause in str(refusal.value)
+
+
+def test_a_file_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(records, "MAX_FILE_BYTES", 10)
+    with pytest.raises(LoadTestError, match="larger than"):
+        read("t.txt", "x" * 11)
+
+
+@pytest.mark.skipif(not TRACES.exists(), reason="the public traces are not here")
+@pytest.mark.parametrize(
+    ("name", "rows", "span_s"),
+    [("mooncake/synthetic_trace.jsonl", 3993, 1022), ("azure/AzureLLMInferenceTrace_code.csv", 8819, 3436)],
+)
+def test_public_traces(name, rows, span_s):
+    dataset = read_dataset(TRACES / name)
+    assert (len(dataset.rows), round(dataset.rows[-1][0].at_s), dataset.notes) == (rows, span_s, [])
