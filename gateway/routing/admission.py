@@ -14,7 +14,7 @@ HOLD = 0.25  # of the TTFT limit
 WORTH_WAITING = 0.25  # of a prompt, cached on a lane that has no room just now
 LAST_CALL = 0.1  # of the TTFT limit: with this much to spare, a job stops waiting for its cache
 HOLD_S = 1.0  # the prefill that may wait inside an engine, where priorities no longer reach it
-MAX_MEASURED = 128  # streams of a lane
+MAX_MEASURED = 512  # streams of a lane
 
 
 class Verdict(enum.Enum):
@@ -66,8 +66,8 @@ class Admission:
         spare_s = job._arrived_at + self.ttft_s - job._due_at - lane.request_s
         if spare_s > 0:  # otherwise it is past saving
             spare_s -= (1 - AIM) * self.ttft_s if self.ttft_s < math.inf else 0.0
-            if job._output >= 2:
-                spare_s = min(spare_s, (job._output - 1) * (AIM * self._tpot_limit(lane) - lane.step_time()))
+            if job._least_output >= 2:
+                spare_s = min(spare_s, (job._least_output - 1) * (AIM * self._tpot_limit(lane) - lane.step_time()))
             lane.own_work_limit_s = min(lane.own_work_limit_s, job._ticket_s + spare_s)
 
     def measure(self, lane: Lane, now: float) -> None:
@@ -76,11 +76,10 @@ class Admission:
         if self.tpot_s < math.inf:
             step_s, limit_s, backlog_s = lane.step_time(), self._tpot_limit(lane), lane.backlog_s(now)
             for job in islice(reversed(lane.streams), MAX_MEASURED):
-                made = job.chunks * lane.chunk_tokens
-                steps = max(job._output - 1, made)
-                spare_s = steps * limit_s - (now - job._first_at) - backlog_s - (steps - made) * step_s
-                if spare_s > 0:
-                    least_s = min(least_s, spare_s - (1 - AIM) * steps * limit_s)
+                made, spent_s = job.chunks * lane.chunk_tokens, now - job._first_at + backlog_s
+                likely, fewest = max(job._output - 1, made), max(job._least_output - 1, made)
+                if spent_s + (likely - made) * step_s < likely * limit_s:  # otherwise it is past saving
+                    least_s = min(least_s, AIM * fewest * limit_s - spent_s - (fewest - made) * step_s)
         lane.own_work_limit_s = lane.work_s + least_s
         lane.measured = True
         for job in islice(reversed(lane.prefilling), MAX_MEASURED):

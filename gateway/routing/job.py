@@ -52,7 +52,8 @@ class Job:
     _keys: Sequence[int]
     _size: int  # of the prompt, in bytes
     _tokens: float  # estimates, of the prompt
-    _output: float  # and of the answer
+    _output: float  # of the answer
+    _least_output: float  # and of how soon it may end
     _arrived_at: float
     _work_s: float  # the engine time that it needs; known only if it waits
     _lane: "Lane | None" = None

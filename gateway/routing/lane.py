@@ -12,7 +12,7 @@ from gateway.routing.speed import Speed, Terms
 SETTLED = 8  # samples, after which a speed is believed
 UTILIZATION_S = 4.0  # how far back the share of time spent on prefill looks
 METRICS_LAST_S = 5.0
-WATCH_S, WATCH_CHUNKS = 0.5, 4  # the least of a stream that is worth timing
+WATCH_S, WATCH_CHUNKS = 1.0, 4  # the least of a stream that is worth timing
 
 
 class Snapshot(NamedTuple):
@@ -199,7 +199,8 @@ class Lane(Cache):
         """A long answer must not have to end before it tells us anything."""
         if self._watched and self._watched[0] in self.streams:
             job, chunks, since = self._watched
-            if now - since.at < WATCH_S or job.chunks - chunks < WATCH_CHUNKS:
+            # How far a prefill under way has got is a guess, so it must be a small part of the span.
+            if now - since.at < WATCH_S + 10 * self.backlog_s(now) or job.chunks - chunks < WATCH_CHUNKS:
                 return
             until = self._snapshot(now, self.backlog_s(now))
             self._learn(since, until, 0, (job.chunks - chunks) * self.chunk_tokens)

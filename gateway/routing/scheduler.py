@@ -67,6 +67,7 @@ class Scheduler:
         job._keys = prefix_keys(prompt, job.cache_scope)
         job._tokens = size * traffic.per_byte
         job._output = limit + 0.0 if limit and limit < traffic.usual_output else traffic.usual_output
+        job._least_output = limit + 0.0 if limit and limit < traffic.short_output else traffic.short_output
         if "media" in job.needs:
             job._tokens = min(job._tokens, traffic.usual_prompt + MEDIA_TOKENS)
         if job.only:

@@ -157,10 +157,14 @@ def test_processes_share_prefixes_load_and_limits():
     places(one, 3, only=one.replicas[0])
     submit(one, prompt=text(20_000))
     other.hear("one", one.news(0.1), 0.1)
-    assert [submit(other, 0.1).ran_on for _ in range(3)] == ["b", "b", None]
+    jobs = [submit(other, 0.1) for _ in range(3)]
+    assert [job.ran_on for job in jobs] == ["b", "b", None]
     other.hear("one", None, 0.2)
     other.tick(0.2)
-    assert (other.queued, submit(other, 9.0, prompt=text(20_000)).ran_on) == (0, "b")
+    assert jobs[2].ran_on == "a"
+    serve_all(other, jobs)
+    other.tick(9.0)
+    assert submit(other, 9.0, prompt=text(20_000)).ran_on == "b"
     other.hear("one", b"from another version", 9.0)
 
 
