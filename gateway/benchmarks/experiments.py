@@ -10,7 +10,6 @@ import asyncio
 import math
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, count
 from random import Random
@@ -26,7 +25,7 @@ from msgspec.structs import replace
 from gateway.config import ModelConfig, parse_section
 from gateway.experiments.course import as_configured
 from gateway.experiments.experiments import COLLECT_S, Experiments
-from gateway.experiments.figures import GROUPS, Evidence, Figures
+from gateway.experiments.figures import GROUPS, Batch, Evidence, Figures
 from gateway.experiments.intervals import differences
 from gateway.experiments.rollout import Sight, decide
 from gateway.experiments.settings import ExperimentSettings, RolloutSettings
@@ -38,6 +37,7 @@ from gateway.relay.call import Call
 from gateway.relay.endpoints import CHAT
 from gateway.relay.exchange import Exchange
 from gateway.state.shared import Shared
+from loadtests.measures import Slo
 
 commands = typer.Typer(add_completion=False, help=__doc__, rich_markup_mode=None)
 
@@ -57,9 +57,9 @@ TRAFFIC = {
     "independent": Traffic(),
     "sessions": Traffic(users=3000, user_spread=0.25),
     "waves": Traffic(users=3000, user_spread=0.25, wave_spread=0.1),
-    "even": Traffic(users=300, user_spread=0.25, wave_spread=0.1, canary_percent=50),
+    "even": Traffic(users=3000, user_spread=0.25, wave_spread=0.1, canary_percent=50, rate=20),
 }
-ERROR_RATE, TTFT_LIMIT_S = 0.005, 0.5
+ERROR_RATE, SLO = 0.005, Slo(ttft_ms=500)
 
 
 class Trial(NamedTuple):
@@ -77,11 +77,13 @@ def trial(traffic: Traffic, seed: int, requests: int, slowdown: float = 1.0, err
     evidence, timeline, different, promotable = Evidence(""), Timeline(0.0), False, None
     for now, fresh in _moments(traffic, Random(seed), slowdown, error_rate):
         evidence.absorb(fresh)
-        evidence.pass_time(MOMENT_S, {})
+        evidence.pass_time(COLLECT_S, {})
         timeline.add(fresh)
         timeline.advance(now)
+        if now % MOMENT_S:
+            continue
         seen = evidence.of("b").errors.count
-        different = different or any(each.is_clear for each in differences(evidence.of("a"), evidence.of("b")))
+        different = different or any(d.is_clear for d in differences(evidence.of("a"), evidence.of("b"), now))
         action = decide(limits, course, rollout, Sight({"a": "up", "b": "up"}, evidence, timeline, now)).action
         promotable = promotable or (seen if action == "advance" else None)
         if action == "roll back" or seen >= requests:
@@ -89,36 +91,37 @@ def trial(traffic: Traffic, seed: int, requests: int, slowdown: float = 1.0, err
     return Trial(different, seen if action == "roll back" else None, promotable)
 
 
-def _moments(traffic: Traffic, draw: Random, slowdown: float, error_rate: float) -> Iterator[tuple[float, Any]]:
+def _moments(
+    traffic: Traffic, draw: Random, slowdown: float, error_rate: float
+) -> Iterator[tuple[float, dict[str, Figures]]]:
     def user() -> tuple[bool, int, float, float]:
         is_canary = 100 * draw.random() < traffic.canary_percent
         return is_canary, draw.randrange(GROUPS), draw.gauss(0, traffic.user_spread), draw.gauss(6, 1)
 
     users = [user() for _ in range(traffic.users or 0)]
     activity = list(accumulate(draw.lognormvariate(0, 1) for _ in users))  # a few users send much of the traffic
-    memory = math.exp(-MOMENT_S / traffic.wave_s)
+    batch, memory = Batch(), math.exp(-COLLECT_S / traffic.wave_s)
     waves = [draw.gauss(0, traffic.wave_spread) for _ in "ab"]
     for moment in count(1):
         waves = [memory * wave + draw.gauss(0, traffic.wave_spread * math.sqrt(1 - memory**2)) for wave in waves]
-        fresh: defaultdict[str, Figures] = defaultdict(Figures)
-        size = round(traffic.rate * MOMENT_S)
+        size = round(traffic.rate * COLLECT_S)
         senders = draw.choices(users, cum_weights=activity, k=size) if users else [user() for _ in range(size)]
         for is_canary, cohort, habit, length in senders:
-            figures = fresh["ab"[is_canary]]
+            arm = "ab"[is_canary]
             if draw.random() < (error_rate if is_canary else ERROR_RATE):
-                figures.judge(cohort, True, True)
+                batch.figures[arm].fail(cohort, SLO)
                 continue
             tokens_in, tokens_out = int(math.exp(draw.gauss(length, 0.5))) + 1, int(draw.lognormvariate(4.5, 0.8)) + 2
             pace = math.exp(habit + waves[is_canary]) * (slowdown if is_canary else 1)
             ttft_s = (0.02 + 40e-6 * tokens_in) * pace * draw.lognormvariate(0, 0.5)
             tpot_s = 0.01 * pace * draw.lognormvariate(0, 0.2)
-            figures.judge(cohort, False, ttft_s > TTFT_LIMIT_S)
-            figures.time(cohort, tokens_in, tokens_out, ttft_s, tpot_s, ttft_s + tpot_s * (tokens_out - 1))
-        yield moment * MOMENT_S, fresh
+            e2e_s = ttft_s + tpot_s * (tokens_out - 1)
+            batch.answers[arm].append((cohort, tokens_in, tokens_out, ttft_s, tpot_s, e2e_s))
+        yield moment * COLLECT_S, batch.take(SLO)
 
 
 @commands.command()
-def trials(runs: int = 100, traffic: list[str] = list(TRAFFIC), requests: int = 4000) -> None:  # noqa: B006
+def trials(runs: int = 100, traffic: list[str] = list(TRAFFIC), requests: int = 3000) -> None:  # noqa: B006
     """Equal arms, a canary that is 30% slower, and one that fails 20% of requests."""
     for name in traffic:
         equal = [trial(TRAFFIC[name], seed, requests) for seed in range(runs)]

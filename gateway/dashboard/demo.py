@@ -27,9 +27,9 @@ from gateway.tasks import first_of
 from loadtests.workloads.prompts import words
 
 # The names, prices and speeds are made up. The canary is a little slower, and within the rollout's limit.
-ENGINES = {"sim-cuda": ("cuda", 3.0, 1.0), "sim-rocm": ("rocm", 2.0, 1.08)}
-ROLLOUT = {"canary": "rocm", "baseline": "cuda", "steps": [10, 25, 50], "hold_s": 20, "min_requests": 100}
-LIMITS = {"max_slowdown": 0.3, "max_extra_errors": 0.05, "max_slo_loss": 0.1, "parity_every_s": 15}
+ENGINES = {"sim-cuda": ("cuda", 3.0, 1.0), "sim-rocm": ("rocm", 2.0, 1.15)}
+ROLLOUT = {"canary": "rocm", "baseline": "cuda", "steps": [15, 30, 50], "hold_s": 20, "min_requests": 100}
+LIMITS = {"max_slowdown": 0.4, "max_extra_errors": 0.08, "max_slo_loss": 0.1, "parity_every_s": 30}
 FAULTS = {"errors": {"error_rate": 0.2}, "slow": {"slowdown": 2.0}, "nonsense": {"nonsense": True}}
 USERS, MAX_OPEN, START_S = 5000, 512, 60
 

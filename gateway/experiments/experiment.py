@@ -1,6 +1,5 @@
 """One model's experiment in one process: assigns requests to arms, and counts how they end."""
 
-from collections import defaultdict
 from random import getrandbits
 from typing import TYPE_CHECKING
 
@@ -8,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from gateway.experiments.arms import arms_of, power_of, state_of
 from gateway.experiments.course import Course
-from gateway.experiments.figures import GROUPS, Evidence, Figures
+from gateway.experiments.figures import GROUPS, Batch, Evidence, Figures
 from gateway.experiments.rollout import Decision, Sight, decide
 from gateway.experiments.shadow import Shadow
 from gateway.experiments.slots import SLOTS, owners
@@ -25,18 +24,18 @@ class Experiment:
         self.model = model
         self.evidence = Evidence(course.epoch)
         self.timeline = Timeline(now)
-        self.shadow = Shadow(lambda side: self._fresh[side])
-        self._fresh: defaultdict[str, Figures] = defaultdict(Figures)
+        self._batch = Batch()
+        self.shadow, self._mirror = Shadow(self._batch), model.config.shadow
         self._seed = xxh3_64_intdigest(model.name.encode())  # so that the same users are not every model's canaries
         self.course, self._owners = course, owners(course.runs)
 
     def follow(self, course: Course) -> None:
         if course.runs != self.course.runs:
             self._owners = owners(course.runs)
-        self.course = course
+        self.course, self._mirror = course, self.model.config.shadow
         if course.epoch != self.evidence.epoch:
-            self.timeline.add(self._fresh)
-            self.evidence, self._fresh = Evidence(course.epoch), defaultdict(Figures)
+            self.timeline.add(self._batch.take(self.model.config.slo))
+            self.evidence = Evidence(course.epoch)
 
     def assign(self, exchange: "Exchange") -> None:
         session = exchange.request.headers.get(b"x-session-id")
@@ -50,36 +49,35 @@ class Experiment:
     def record(self, exchange: "Exchange") -> None:
         backend, session = exchange.backend, exchange.session
         cohort = (xxh3_64_intdigest(session) if session else getrandbits(30)) % GROUPS
-        if backend is None or exchange.outcome != "answered" or backend.fallback:
+        if (
+            backend is None
+            or exchange.outcome != "answered"
+            or exchange.failures
+            or backend.fallback
+            or (arm := backend.arm) != (exchange.arm or arm)
+        ):
             self._record_trouble(exchange, cohort)
-            return
-        arm = backend.arm
-        figures = self._fresh[arm]
-        figures.served += 1
-        figures.tokens += exchange.tokens_out
-        if exchange.failures or (exchange.arm or arm) != arm:
-            self._record_trouble(exchange, cohort)
-            return
-        config, ttft_s, tpot_s = self.model.config, exchange.ttft_s, exchange.tpot_s
-        figures.judge(cohort, False, slo.strain(ttft_s, tpot_s) > 1 if (slo := config.slo) else None)
-        if exchange.call.endpoint.is_completion:
+        elif exchange.call.endpoint.is_completion:
             e2e_s = exchange.ended_at - exchange.arrived_at
-            figures.time(cohort, exchange.tokens_in, exchange.tokens_out, ttft_s, tpot_s, e2e_s)
-            if (shadow := config.shadow) and shadow.arm != arm:
-                self.shadow.consider(shadow, exchange, cohort)
+            answer = cohort, exchange.tokens_in, exchange.tokens_out, exchange.ttft_s, exchange.tpot_s, e2e_s
+            self._batch.answers[arm].append(answer)
+            if self._mirror and self._mirror.arm != arm:
+                self.shadow.consider(self._mirror, exchange, answer)
+        else:
+            self._batch.answers[arm].append((cohort, 0, exchange.tokens_out, None, None, None))
 
     def _record_trouble(self, exchange: "Exchange", cohort: int) -> None:
         """A request that moved has waited on two backends, so its latency tells of neither."""
-        backend = exchange.backend
+        backend, fresh, answered = exchange.backend, self._batch.figures, exchange.outcome == "answered"
+        if backend and answered and not backend.fallback:
+            fresh[backend.arm].served += 1
+            fresh[backend.arm].tokens += exchange.tokens_out
         first = exchange.failures[0][0] if exchange.failures else backend
-        arm = exchange.arm or (first.arm if first and not first.fallback else None)
-        if arm is None:
-            return
-        figures, answered = self._fresh[arm], exchange.outcome == "answered"
-        figures.moved += bool(answered and backend and (backend.fallback or backend.arm != arm))
-        if self._is_to_blame(arm, exchange):
-            figures.judge(cohort, True, True if self.model.config.slo else None)
-            figures.rescued += answered
+        if arm := exchange.arm or (first.arm if first and not first.fallback else None):
+            fresh[arm].moved += bool(answered and backend and (backend.fallback or backend.arm != arm))
+            if self._is_to_blame(arm, exchange):
+                fresh[arm].fail(cohort, self.model.config.slo)
+                fresh[arm].rescued += answered
 
     def _is_to_blame(self, arm: str, exchange: "Exchange") -> bool:
         members = arms_of(self.model).get(arm, [])
@@ -95,7 +93,7 @@ class Experiment:
 
     def collect(self, seconds: float, now: float) -> dict[str, Figures]:
         """Add what this process has counted since the last call, and return it for the others."""
-        fresh, self._fresh = self._fresh, defaultdict(Figures)
+        fresh = self._batch.take(self.model.config.slo)
         self.absorb(self.course.epoch, fresh)
         power = {arm: power_of(backends) for arm, backends in arms_of(self.model).items()}
         self.evidence.pass_time(seconds, {arm: watts for arm, watts in power.items() if watts})

@@ -5,28 +5,47 @@ So each sum is kept twice, by cohort (a fixed set of sessions) and by period, an
 between those groups gives the uncertainty. A stratum is a class of requests of like length.
 """
 
-import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from itertools import accumulate
-from math import log
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, compress
+from math import exp, floor, log
+from operator import add, not_
 
 import msgspec
 from msgspec import field
 
+from loadtests.measures import Slo
+
 GROUPS = 32  # cohorts, and the most periods
 PER_E = 100  # a latency is kept as its logarithm in these steps, so to within 1%
 FIRST_PERIOD_S = 0.5
+MAX_TIMED = 128  # of an arm's answers in one batch; past that, an even sample stands for them all
 LATENCIES = ("ttft", "tpot", "e2e")
 RATES = ("errors", "missed")
 
 Cells = dict[int, list[int]]  # by stratum * GROUPS + group: a count and a sum
 
-# By the number of binary digits in a length. End-to-end latency depends on both lengths, so it has coarser prompts.
-_PROMPT = [GROUPS * min(max(digits - 6, 0), 9) for digits in range(65)]
-_WIDE_PROMPT = [GROUPS * 8 * min(max(digits - 6, 0) // 2, 4) for digits in range(65)]
-_OUTPUT = [GROUPS * min(max(digits - 4, 0), 7) for digits in range(65)]
+# A cohort, input and output tokens, and then TTFT, time per token and end-to-end latency where they apply.
+Answer = tuple[int, int, int, float | None, float | None, float | None]
+
+
+class _Strata(dict[int, int]):
+    """From the number of binary digits in a length to its part of a key."""
+
+    def __init__(self, shortest: int, digits_each: int, count: int, stride: int = 1) -> None:
+        self._last = GROUPS * stride * (count - 1)
+        for digits in range(shortest + digits_each * count):
+            self[digits] = GROUPS * stride * (max(digits - shortest, 0) // digits_each)
+
+    def __missing__(self, digits: int) -> int:
+        return self._last
+
+
+_PROMPT = _Strata(6, 1, 10)  # under 64 tokens, under 128, ... and from 16,384
+# End-to-end latency depends on both lengths, so it has wider classes of prompts.
+_OUTPUT = _Strata(4, 1, 8)
+_WIDE_PROMPT = _Strata(6, 2, 5, stride=8)
 
 
 def _cells() -> Cells:
@@ -40,12 +59,22 @@ class Measure(msgspec.Struct):
     count: int = 0  # these two are brought up to date by `absorb`
     total: int = 0
 
-    def time(self, key: int, seconds: float) -> None:
-        value = (log(seconds) * PER_E).__round__()  # twice as fast as round()
-        self.histogram[value] += 1
-        cell = self.by_cohort[key]
-        cell[0] += 1
-        cell[1] += value
+    def time(self, keys: Iterable[int], seconds: Iterable[float | None], weight: int) -> None:
+        histogram, cells = self.histogram, self.by_cohort
+        for key, latency in zip(keys, seconds, strict=True):
+            if latency:
+                value = floor(log(latency) * PER_E + 0.5)
+                histogram[value] += weight
+                cell = cells[key]
+                cell[0] += weight
+                cell[1] += weight * value
+
+    def tally(self, cohorts: Iterable[int], happened: bool) -> None:
+        cells = self.by_cohort
+        for cohort, count in Counter(cohorts).items():
+            cell = cells[cohort]
+            cell[0] += count
+            cell[1] += count * happened
 
     def absorb(self, fresh: "Measure", period: int) -> None:
         histogram = self.histogram
@@ -64,7 +93,7 @@ class Measure(msgspec.Struct):
 
 
 class Figures(msgspec.Struct):
-    """One arm's. `judge` and `time` are for fresh figures, which an `Evidence` then absorbs."""
+    """One arm's. `fail` and `succeed` are for fresh figures, which an `Evidence` then absorbs."""
 
     ttft: Measure = field(default_factory=Measure)
     tpot: Measure = field(default_factory=Measure)
@@ -76,29 +105,32 @@ class Figures(msgspec.Struct):
     rescued: int = 0  # errors that the client did not see
     moved: int = 0  # requests of this arm that were answered outside it
 
-    def judge(self, cohort: int, failed: bool, missed_slo: bool | None) -> None:
-        cell = self.errors.by_cohort[cohort]
-        cell[0] += 1
-        if failed:
-            cell[1] += 1
-        if missed_slo is not None:
-            cell = self.missed.by_cohort[cohort]
-            cell[0] += 1
-            if missed_slo:
-                cell[1] += 1
+    def fail(self, cohort: int, slo: Slo | None) -> None:
+        self.errors.tally([cohort], True)
+        if slo:
+            self.missed.tally([cohort], True)
 
-    def time(
-        self, cohort: int, tokens_in: int, tokens_out: int, ttft_s: float | None, tpot_s: float | None, e2e_s: float
-    ) -> None:
-        if e2e_s <= 0 or (tokens_in | tokens_out) >> 64:  # an engine's counts can be anything
-            return
-        digits = tokens_in.bit_length()
-        self.e2e.time(_WIDE_PROMPT[digits] + _OUTPUT[tokens_out.bit_length()] + cohort, e2e_s)
-        if ttft_s:
-            key = _PROMPT[digits] + cohort
-            self.ttft.time(key, ttft_s)
-            if tpot_s:
-                self.tpot.time(key, tpot_s)
+    def succeed(self, answers: Sequence[Answer], slo: Slo | None) -> None:
+        """Many at once, which costs each far less than one at a time would."""
+        cohorts, _, tokens_out, ttfts, tpots, _ = zip(*answers, strict=True)
+        self.served += len(answers)
+        self.tokens += sum(tokens_out)
+        self.errors.tally(cohorts, False)
+        if slo:
+            met = list(map(slo.met, ttfts, tpots))
+            self.missed.tally(compress(cohorts, met), False)
+            self.missed.tally(compress(cohorts, map(not_, met)), True)
+        stride = -(-len(answers) // MAX_TIMED)
+        self._time(answers[::stride], stride)
+
+    def _time(self, answers: Sequence[Answer], weight: int) -> None:
+        cohorts, tokens_in, tokens_out, ttfts, tpots, e2es = zip(*answers, strict=True)
+        prompts, outputs = list(map(int.bit_length, tokens_in)), map(int.bit_length, tokens_out)
+        keys = list(map(add, cohorts, map(_PROMPT.__getitem__, prompts)))
+        self.ttft.time(keys, ttfts, weight)
+        self.tpot.time(keys, tpots, weight)
+        strata = map(add, map(_WIDE_PROMPT.__getitem__, prompts), map(_OUTPUT.__getitem__, outputs))
+        self.e2e.time(map(add, cohorts, strata), e2es, weight)
 
     def measure(self, name: str) -> Measure:
         measure: Measure = getattr(self, name)
@@ -111,6 +143,21 @@ class Figures(msgspec.Struct):
         self.tokens += fresh.tokens
         self.rescued += fresh.rescued
         self.moved += fresh.moved
+
+
+class Batch:
+    """What one process has seen lately, by arm. A request pays only for joining a list."""
+
+    def __init__(self) -> None:
+        self.answers: defaultdict[str, list[Answer]] = defaultdict(list)
+        self.figures: defaultdict[str, Figures] = defaultdict(Figures)
+
+    def take(self, slo: Slo | None) -> dict[str, Figures]:
+        answers, figures = self.answers, self.figures
+        self.answers, self.figures = defaultdict(list), defaultdict(Figures)
+        for arm, each in answers.items():
+            figures[arm].succeed(each, slo)
+        return figures
 
 
 class Evidence(msgspec.Struct):
@@ -153,7 +200,7 @@ def percentiles_ms(measures: Iterable[Measure], shares: Iterable[float]) -> list
     values = sorted(counts)
     reach = list(accumulate(counts[value] for value in values))
     return [
-        round(1000 * math.exp(values[bisect_left(reach, share * reach[-1] - 1e-9)] / PER_E), 3) if values else None
+        round(1000 * exp(values[bisect_left(reach, share * reach[-1] - 1e-9)] / PER_E), 3) if values else None
         for share in shares
     ]
 

@@ -96,7 +96,9 @@ def report(experiment: Experiment, now: float, with_timeline: bool) -> Report:
         simulated=is_simulated(experiment.model.backends),
         arms=arms,
         comparisons=[
-            _comparison(arm, baseline, differences(evidence.of(baseline), evidence.of(arm), len(compared) - 1))
+            _comparison(
+                arm, baseline, differences(evidence.of(baseline), evidence.of(arm), evidence.seconds, len(compared) - 1)
+            )
             for arm in compared
             if arm != baseline
         ],
@@ -151,7 +153,8 @@ def _shadow(experiment: Experiment) -> ShadowReport | None:
         return None
     originals, copies = map(experiment.evidence.of, sides(settings.arm))
     # Only answered requests are copied, so the two sides' error rates cannot be compared.
-    comparison = _comparison(settings.arm, "the live traffic", differences(originals, copies, measures=LATENCIES))
+    found = differences(originals, copies, experiment.evidence.seconds, measures=LATENCIES)
+    comparison = _comparison(settings.arm, "the live traffic", found)
     return ShadowReport(settings.arm, settings.percent, copies.e2e.count, copies.errors.total, comparison)
 
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from random import random
 from typing import TYPE_CHECKING
 
-from gateway.experiments.figures import Figures
+from gateway.experiments.figures import Answer, Batch
 from gateway.experiments.settings import ShadowSettings
 from gateway.fleet.backend import Backend
 from loadtests.running.meter import Meter
@@ -27,11 +26,11 @@ def sides(arm: str) -> tuple[str, str]:
 class Shadow:
     """A copy is made once its original has been answered, so it can neither delay nor fail it."""
 
-    def __init__(self, figures: Callable[[str], Figures]) -> None:
-        self._figures = figures
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
         self._open: dict[asyncio.Task[None], Backend] = {}
 
-    def consider(self, settings: ShadowSettings, exchange: "Exchange", cohort: int) -> None:
+    def consider(self, settings: ShadowSettings, exchange: "Exchange", original: Answer) -> None:
         if 100 * random() >= settings.percent or len(self._open) >= settings.max_concurrency:
             return
         model, needs = exchange.model, exchange.needs
@@ -44,7 +43,7 @@ class Shadow:
         if able:
             copying = list(self._open.values())
             backend = min(able, key=lambda backend: backend.in_flight + copying.count(backend))
-            task = asyncio.create_task(self._copy(settings, exchange, backend, cohort))
+            task = asyncio.create_task(self._copy(settings, exchange, backend, original))
             self._open[task] = backend
             task.add_done_callback(self._dismiss)
 
@@ -52,7 +51,7 @@ class Shadow:
         for task in self._open:
             task.cancel()
 
-    async def _copy(self, settings: ShadowSettings, exchange: "Exchange", backend: Backend, cohort: int) -> None:
+    async def _copy(self, settings: ShadowSettings, exchange: "Exchange", backend: Backend, original: Answer) -> None:
         call, ended = exchange.call, asyncio.Event()
         meter = Meter(0.0, None, ended.set)
         transfer = backend.client.send(call.method, call.path, call.body_for(backend.served_name), meter)
@@ -62,12 +61,15 @@ class Shadow:
             meter.fail("it took too long")
         finally:
             transfer.cancel()
-        copy, (originals, copies) = meter.sample(), map(self._figures, sides(settings.arm))
-        copies.judge(cohort, copy.error is not None, None)
-        if copy.e2e_s:
-            e2e_s, ttft_s = exchange.ended_at - exchange.arrived_at, copy.ttft_s if exchange.ttft_s else None
-            originals.time(cohort, exchange.tokens_in, exchange.tokens_out, exchange.ttft_s, exchange.tpot_s, e2e_s)
-            copies.time(cohort, exchange.tokens_in, copy.output_tokens or 0, ttft_s, copy.tpot_s, copy.e2e_s)
+        copy, (originals, copies), (cohort, tokens_in, *_) = meter.sample(), sides(settings.arm), original
+        if copy.error:
+            self._batch.figures[copies].fail(cohort, None)
+            return
+        ttft_s = copy.ttft_s if exchange.ttft_s else None
+        self._batch.answers[originals].append(original)
+        self._batch.answers[copies].append(
+            (cohort, tokens_in, copy.output_tokens or 0, ttft_s, copy.tpot_s, copy.e2e_s)
+        )
 
     def _dismiss(self, task: asyncio.Task[None]) -> None:
         del self._open[task]

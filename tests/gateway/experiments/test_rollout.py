@@ -1,0 +1,116 @@
+"""Rollouts with no operator, over real sockets."""
+
+import asyncio
+import json
+import re
+
+import pytest
+
+from tests.gateway.core.rig import until
+from tests.gateway.experiments.rig import ROLLOUT, admin, report_when, rollout_is, served_by, set_faults, traffic
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+@pytest.fixture
+async def hook(monkeypatch):
+    """A webhook's receiver. It refuses the first delivery."""
+    heard = []
+
+    async def receive(reader, writer):
+        head = (await reader.readuntil(b"\r\n\r\n")).decode()
+        body = await reader.readexactly(int(re.search(r"content-length: (\d+)", head)[1]))
+        writer.write(b"HTTP/1.1 %d X\r\nconnection: close\r\n\r\n" % (200 if heard else 503))
+        heard.append({"target": head.split()[1], **json.loads(body)})
+        writer.close()
+
+    monkeypatch.setenv("HOOK_SECRET", "s3cret\n")
+    monkeypatch.setattr("gateway.experiments.webhook.PAUSES_S", (0, 0))
+    async with await asyncio.start_server(receive, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/hooks/v1?key=${{HOOK_SECRET}}", heard
+
+
+async def test_a_good_canary_takes_every_step(serve, vendors):
+    lenient = {"hold_s": 0, "min_requests": 20, "max_slowdown": 20, "max_extra_errors": 0.9}
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT | lenient})
+    async with traffic(rig):
+        report = await report_when(rig, rollout_is("complete"))
+    assert report["split"] == {"rocm": 100} and report["rollout"]["probe"]["outcome"] == "passed"
+    assert [e["message"] for e in (await admin(rig, "events"))["events"] if e["kind"] == "rollout"] == [
+        "the rollout of rocm is complete: rocm 100%",
+        "step 2 of 2 of the rollout: rocm 100%",
+        "step 1 of 2 of the rollout: cuda 50%, rocm 50%",
+    ]
+
+
+async def test_an_arm_that_fails_a_fifth_of_requests_is_rolled_back(serve, vendors, hook):
+    url, heard = hook
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT | {"webhook": url}})
+    await report_when(rig, rollout_is("running"))
+    set_faults(vendors[1], error_rate=0.2)
+    async with traffic(rig):
+        report = await report_when(rig, rollout_is("rolled back"))
+    assert re.match(r"rocm failed \d+ of its last|rocm's error rate is", report["rollout"]["reason"])
+    assert {await served_by(rig) for _ in range(10)} == {"green"}
+    await until(lambda: len(heard) == 3)
+    assert [news["event"] for news in heard] == ["step", "step", "rollback"]
+    assert (heard[-1]["target"], heard[-1]["split"]) == ("/hooks/v1?key=s3cret", {"cuda": 100})
+    assert heard[-1]["text"] == f"llama (simulated): rolled back to cuda: {report['rollout']['reason']}"
+
+
+async def test_a_slow_arm_is_rolled_back(serve, vendors):
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT | {"parity": False}})
+    set_faults(vendors[1], slowdown=60)
+    async with traffic(rig, clients=8):
+        report = await report_when(rig, rollout_is("rolled back"))
+    assert re.match(r"rocm's (time|end-to-end).* higher", report["rollout"]["reason"])
+
+
+@pytest.mark.parametrize(("fault", "cause"), [({"nonsense": True}, "greedy text"), ({"error_rate": 1}, "3 tries")])
+async def test_an_arm_that_fails_its_first_check_gets_no_traffic(serve, vendors, fault, cause):
+    set_faults(vendors[1], **fault)
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT})
+    rollout = (await report_when(rig, rollout_is("rolled back")))["rollout"]
+    assert rollout["step"] == -1 and cause in rollout["reason"]
+
+
+async def test_an_arm_that_turns_to_nonsense_is_rolled_back_and_drained(serve, vendors):
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT | {"parity_every_s": 1}})
+    await report_when(rig, rollout_is("running"))
+    set_faults(vendors[1], nonsense=True)
+    report = await report_when(rig, rollout_is("rolled back"))
+    assert report["rollout"]["reason"].startswith("rocm failed the parity check (red: ")
+    set_faults(vendors[0], error_rate=1)
+    assert (await rig.chat()).status == 502  # and no nonsense by failover
+
+    set_faults(vendors[0])
+    set_faults(vendors[1])
+    await admin(rig, "models/llama/split", method="DELETE")
+    await report_when(rig, lambda report: report["waiting_for"] == "rocm is draining")
+    await admin(rig, "drains/red", method="DELETE")
+    await report_when(rig, rollout_is("running"))
+
+
+async def test_a_rollback_waits_for_the_baseline_to_be_up(serve, vendors):
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT | {"parity": False}})
+    await report_when(rig, rollout_is("running"))
+    await admin(rig, "drains/green", method="PUT")
+    set_faults(vendors[1], error_rate=1)
+    await asyncio.sleep(0.5)  # for a moment of the timeline to begin within the step
+    await asyncio.gather(*(rig.chat(user=str(number)) for number in range(60)))
+    report = await report_when(rig, lambda report: "nothing to roll back to" in report["waiting_for"])
+    assert report["split"] == {"cuda": 50, "rocm": 50}
+    await admin(rig, "drains/green", method="DELETE")
+    await report_when(rig, rollout_is("rolled back"))
+
+
+async def test_an_operators_split_stops_the_rollout_even_if_a_step_crosses_it(serve, vendors):
+    rig = await serve({"backends": vendors, "rollout": ROLLOUT | {"parity": False}})
+    await report_when(rig, rollout_is("running"))
+    experiments = rig.worker.experiments
+    (experiment,) = experiments.live.values()
+    late_step = experiment.course.moved(experiment.course.rollout, 100, 0.0)
+    await admin(rig, "models/llama/split", {"split": {"cuda": 1}}, "PUT")
+    await experiments._archive.put_step("llama", late_step)
+    answer = await admin(rig, "models/llama/split")
+    assert (answer["split"], answer["rollout"]["state"]) == ({"cuda": 100}, "stopped")
