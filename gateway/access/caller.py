@@ -2,7 +2,7 @@
 
 import hmac
 
-from gateway.access.limits import Bucket, RetryBudget
+from gateway.access.limits import Bucket, RetryBudget, UndecidedError
 from gateway.config import KeyRights
 from gateway.errors import ApiError, retry_after
 
@@ -44,6 +44,8 @@ class Caller:
             raise self._over(f"{token_bucket.limit} tokens a minute", token_wait_s)
         if most and self.in_flight + sum(self.in_flight_elsewhere.values()) >= most:
             raise self._over(f"{most} requests at once", 1)
+        if (request_bucket and request_bucket.is_in_doubt(1)) or (token_bucket and token_bucket.is_in_doubt(tokens)):
+            raise UndecidedError
         self.in_flight += 1
         if request_bucket:
             request_bucket.spend(1)

@@ -15,8 +15,10 @@ from gateway.state.tally import Tally
 
 SECTION = "keys"
 KEY_VARIABLE = "GATEWAY_API_KEY"
+CATCH_UP_S = 2.0  # from a process's first news of others; later, their levels would undo its refunds
 
-_News = dict[str, tuple[int, float, float]]  # by key: requests in flight, requests spent, tokens spent
+_Spending = tuple[float, float]  # spent since the last message, and what the bucket now lacks
+_News = dict[str, tuple[int, _Spending, _Spending]]  # by key: requests in flight, requests, tokens
 
 
 def known_keys(config: Config, settings: Settings) -> dict[str, KeyConfig]:
@@ -45,6 +47,7 @@ class Keyring:
         self.usage = Tally(shared.store, self._collect)
         self._callers: dict[str, Caller] = {}
         self._shared = shared
+        self._catch_up_until: float | None = None
         self.configure(config)
         for section in SECTION, "secrets":
             shared.settings.watch(section, lambda: self.configure(self._config))
@@ -72,22 +75,23 @@ class Keyring:
 
     def _tell(self, now: float) -> bytes:
         news: _News = {}
+        others = len(self._shared.gossip.peers)
         for name, caller in self._callers.items():
-            requests, tokens = caller.requests, caller.tokens
-            told = (caller.in_flight, requests.untold if requests else 0.0, tokens.untold if tokens else 0.0)
-            if any(told):
-                news[name] = told
-                for bucket in filter(None, (requests, tokens)):
-                    bucket.untold = 0.0
+            requests, tokens = (b.tell(others, now) if b else (0.0, 0.0) for b in (caller.requests, caller.tokens))
+            if caller.in_flight or any(requests) or any(tokens):
+                news[name] = caller.in_flight, requests, tokens
         return msgspec.msgpack.encode(news)
 
     def _hear(self, member: str, message: bytes | None, now: float) -> None:
         news = msgspec.msgpack.decode(message, type=_News) if message else {}
+        self._catch_up_until = self._catch_up_until or now + CATCH_UP_S
         for name, caller in self._callers.items():
             if name not in news:
                 caller.in_flight_elsewhere.pop(member, None)
                 continue
-            caller.in_flight_elsewhere[member], *spent = news[name]
-            for bucket, amount in zip((caller.requests, caller.tokens), spent, strict=True):
+            caller.in_flight_elsewhere[member], *spendings = news[name]
+            for bucket, (spent, lack) in zip((caller.requests, caller.tokens), spendings, strict=True):
                 if bucket:
-                    bucket.spent_elsewhere(amount, now)
+                    bucket.spent_elsewhere(spent, now)
+                    if now < self._catch_up_until:
+                        bucket.catch_up(lack)

@@ -1,14 +1,22 @@
 """Rate limits and the retry budget. They take the time as an argument, and do no I/O."""
 
+OVERSHOOT = 0.05  # of a limit: the most that processes may spend past it before they hear of each other
+
+
+class UndecidedError(Exception):
+    """Whether the limit has room depends on what other processes have just spent. Ask again in a round."""
+
 
 class Bucket:
     """Holds a minute's allowance, and refills evenly."""
 
-    __slots__ = ("_header", "_level", "_measured_at", "_per_s", "limit", "untold")
+    __slots__ = ("_header", "_level", "_measured_at", "_others", "_per_s", "_told", "_untold", "limit")
 
     def __init__(self, unit: bytes, limit: int, now: float) -> None:
         self.limit = limit
-        self.untold = 0.0  # spent here, and not yet known to other processes
+        self._others = 0  # processes that spend from the same limit
+        self._untold = 0.0  # spent here since the last round of gossip
+        self._told = (0.0, 0.0)  # and in the two before, which may still be on their way
         self._per_s = limit / 60
         self._level = float(limit)
         self._measured_at = now
@@ -26,11 +34,27 @@ class Bucket:
     def spend(self, amount: float) -> None:
         """A negative amount is a refund."""
         self._level -= amount
-        self.untold += amount
+        self._untold += amount
+
+    def is_in_doubt(self, amount: float) -> bool:
+        """Whether it would be overdrawn, had each other process just spent as much as this one."""
+        if not self._others or (unheard := self._untold + sum(self._told)) <= 0:
+            return False
+        return self._others * (unheard + amount) > self._level - amount + OVERSHOOT * self.limit
+
+    def tell(self, others: int, now: float) -> tuple[float, float]:
+        """Once a round: what was spent since the last, and how far it is from full."""
+        self._others, self._told, self._untold = others, (self._untold, self._told[0]), 0.0
+        self.wait_s(0, now)
+        return self._told[0], self.limit - self._level
 
     def spent_elsewhere(self, amount: float, now: float) -> None:
         self.wait_s(0, now)
         self._level -= amount
+
+    def catch_up(self, lack: float) -> None:
+        """Take on what was spent before this process was there to hear of it."""
+        self._level = min(self._level, self.limit - lack)
 
     def headers(self) -> bytes:
         level = self._level

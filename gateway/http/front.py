@@ -8,6 +8,7 @@ import secrets
 from starlette.types import ASGIApp
 
 from gateway.access.guard import Guard
+from gateway.access.limits import UndecidedError
 from gateway.errors import ApiError
 from gateway.http.asgi import run_asgi
 from gateway.http.connection import too_large
@@ -15,6 +16,7 @@ from gateway.http.request import Request
 from gateway.observe.counts import Counts
 from gateway.relay.endpoints import ENDPOINTS, STORED_ACTIONS, STORED_PATH
 from gateway.relay.relay import Relay
+from gateway.state.gossip import ROUND_S
 
 MAX_OTHER_BODY_BYTES = 1024 * 1024
 _REQUEST_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
@@ -32,6 +34,7 @@ class Front:
 
     def handle(self, request: Request) -> None:
         self._name(request)
+        body = request.body
         try:
             endpoint = ENDPOINTS.get(request.path)
             if endpoint and request.method == b"POST":
@@ -43,6 +46,13 @@ class Front:
                 self._handle_other(request)
         except ApiError as error:
             self.refuse(request, error)
+        except UndecidedError:
+            request.body = body  # which the relay had taken
+            asyncio.get_running_loop().call_later(ROUND_S, self._handle_again, request)
+
+    def _handle_again(self, request: Request) -> None:
+        if not request.transport.is_closing():
+            self.handle(request)
 
     def _handle_other(self, request: Request) -> None:
         if request.path not in _PROBES:
