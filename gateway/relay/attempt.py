@@ -61,8 +61,9 @@ class Attempt:
         self._transfer = self.backend.client.send(call.method, call.path, body, self, exchange.engine_headers)
 
     async def _resume(self, stream: CompletionStream) -> None:
+        exchange = self.exchange
         try:
-            body, splice = await plan_continuation(stream, self.backend, not self.exchange.diverged)
+            body, splice = await plan_continuation(stream, self.backend, exchange.earlier_chunks, not exchange.diverged)
         except EngineError as error:
             self.on_failure(error)
             return

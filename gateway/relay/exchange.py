@@ -37,6 +37,7 @@ class Exchange(Job):
     stream: EventStream | None = None  # set once the client has been sent a head
     failures: tuple[tuple[Backend, Fault], ...] = ()
     diverged = False
+    earlier_chunks = 0  # from attempts before this one
     reserved_tokens = 0
     first_output_at: float | None = None
     last_error: ApiError | None = None
@@ -55,7 +56,8 @@ class Exchange(Job):
         self.arrived_at = now
         self.prompt = prompt = call.prompt()
         self.prompt_bytes = len(prompt)
-        if self.prompt_bytes >= model.media_matters_from or caller.tokens:
+        # Looking costs as much as parsing, so it waits for a size at which an image could mislead someone.
+        if self.prompt_bytes >= model.media_matters_from or (caller.tokens and len(prompt) >= caller.tokens.limit / 4):
             call.look_for_media(prompt)
         self.needs, self.max_tokens, self.streaming = call.needs, call.max_tokens, call.streaming
         self.priority, self.tenant, self.cache_scope = caller.priority, caller.name, caller.cache_scope
@@ -64,7 +66,7 @@ class Exchange(Job):
 
     def start(self, replica: Replica, now: float) -> None:
         self.backend = backend = cast(Backend, replica)
-        self.chunks, self.prompt = 0, b""
+        self.prompt = b""
         self.attempt = Attempt(self, backend, now)
 
     def refuse(self, refusal: Refusal, retry_after_s: float, now: float) -> None:
@@ -164,6 +166,7 @@ class Exchange(Job):
     def _submit_again(self, now: float) -> None:
         self.model.scheduler.finish(self, None, now)
         self.admitted, self.prompt = True, self.call.prompt()
+        self.earlier_chunks, self.chunks = self.earlier_chunks + self.chunks, 0
         self.model.scheduler.submit(self, now)
 
     def end_with(self, error: ApiError, refused: bool = False) -> None:

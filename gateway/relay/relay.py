@@ -143,6 +143,7 @@ def _tokens(exchange: Exchange, usage: Usage | None) -> tuple[int, int]:
         return 0, 0
     if usage:
         return usage.tokens_in, usage.tokens_out
-    if exchange.backend and (exchange.chunks or exchange.outcome in ("answered", "cancelled")):
-        return exchange.call.prompt_tokens(exchange.prompt_bytes), exchange.chunks
+    chunks = exchange.earlier_chunks + exchange.chunks
+    if exchange.backend and (chunks or exchange.outcome in ("answered", "cancelled")):
+        return exchange.call.prompt_tokens(exchange.prompt_bytes), chunks
     return 0, 0

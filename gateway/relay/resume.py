@@ -32,6 +32,7 @@ _RENDERING = (
     "continue_final_message",
     "mm_processor_kwargs",
 )
+_SPACE_RUN = re.compile(r"\s{2,}")
 _LAST_WORD = re.compile(r"\s*\S{0,24}\s*\Z")
 
 
@@ -69,7 +70,10 @@ def _obstacle_in_request(call: Call) -> str | None:
     return "it has no generation prompt" if value("add_generation_prompt") is False else None
 
 
-async def plan_continuation(stream: CompletionStream, backend: Backend, repeat_last_word: bool) -> Continuation:
+async def plan_continuation(
+    stream: CompletionStream, backend: Backend, chunks: int, repeat_last_word: bool
+) -> Continuation:
+    """`chunks` is how many the text came in."""
     call, sent = stream.call, stream.text
     stops = _stops(call.value("stop"))
     # Templates trim trailing space, and text cut inside a token is not tokenised as it was made.
@@ -78,11 +82,10 @@ async def plan_continuation(stream: CompletionStream, backend: Backend, repeat_l
     if stream.finish_reason:
         kept = sent
     elif repeat_last_word and (stops or call.value("temperature") == 0):
-        kept = sent[:-64] + _LAST_WORD.sub("", sent[-64:], count=1)
-        kept = kept.rstrip()
+        kept = (sent[:-64] + _LAST_WORD.sub("", sent[-64:], count=1)).rstrip()
     prompt = {name: call.fields[name] for name in _RENDERING if name in call.fields}
     tokens_in = await _count(backend, prompt)
-    tokens_out = await _count(backend, {"prompt": raw(kept), "add_special_tokens": raw(False)}) if kept else 0
+    tokens_out = await _tokens_made(backend, kept, sent, None if stops else chunks)
     tokens_out += stream.finish_reason == "stop"  # the token that ends an answer is counted, and has no text
     first = stream.first
     identity: dict[str, object] = {"id": first.id, "created": first.created} if first else {}
@@ -123,6 +126,22 @@ def _with_text(call: Call, text: str) -> Fields:
         "continue_final_message": raw(True),
         "add_generation_prompt": raw(False),
     }
+
+
+async def _tokens_made(backend: Backend, kept: str, sent: str, chunks: int | None) -> int:
+    """Tokenising the text anew may split a run of white space that was made as one token, or join two tokens.
+
+    The number of chunks corrects that, unless it is so low that chunks must have held several tokens.
+    """
+
+    async def count(text: str) -> int:
+        return await _count(backend, {"prompt": raw(text), "add_special_tokens": raw(False)}) if text else 0
+
+    tokens = await count(kept)
+    if chunks is None:
+        return tokens
+    surplus = (tokens if kept == sent else await count(sent)) - chunks
+    return tokens - surplus if surplus <= len(_SPACE_RUN.findall(kept)) else tokens
 
 
 class _Count(msgspec.Struct):

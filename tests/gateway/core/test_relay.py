@@ -58,7 +58,8 @@ async def test_real_vllm_replies_arrive_byte_for_byte_but_for_the_name(serve, en
 async def test_unknown_fields_key_order_and_numbers_survive_an_edit(serve, engine):
     other = await engine("a", served="org/other-name")
     rig = await serve(in_order(other))
-    rest = b'"messages":[{"content": "\\u00e9 model", "role":"user"}],"z":1.10,"a":{"model":"x"},"seed":12345678901234567890123}'
+    rest = b'"messages":[{"content": "\\u00e9 model", "role":"user"}],"z":1.10,"a":{"model":"x"},'
+    rest += b'"seed":12345678901234567890123}'
     reply = await rig.fetch(CHAT, b'{"novel":[1e400, -0.0],"model":"llama",' + rest)
     assert other.seen[0].body == b'{"novel":[1e400, -0.0],"model":"org/other-name",' + rest
     assert json.loads(reply.body)["model"] == "llama"

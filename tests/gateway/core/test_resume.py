@@ -64,6 +64,15 @@ async def test_a_stream_cut_anywhere_reads_as_if_it_had_not_been(serve, engine, 
     assert len(b.seen) > 8
 
 
+async def test_white_space_made_as_one_token_is_counted_as_one(serve, a, b):
+    def events(request):
+        return [event({"choices": [{"delta": {"content": text}}]}) for text in ("Once", "\n\n", "upon", " a", "")]
+
+    a.events, a.script, b.answer = events, dying(a, 4), "Once\n\nupon a time"
+    await (await serve(in_order(a, b))).chat(stream=True, max_tokens=10)
+    assert b.seen[0].json["max_tokens"] == 6
+
+
 async def test_a_stream_survives_two_deaths_but_not_a_third(serve, engine):
     engines = [await engine(name) for name in "abcd"]
     rig = await serve({"backends": [backend(each) for each in engines]})
