@@ -10,6 +10,7 @@ from gateway.routing.policies import Offer
 from loadtests.measures import Slo
 
 AIM = 0.92  # of a latency limit, to leave room for error
+CALM = 0.35  # of a lane's time spent on prefill
 HOLD = 0.25  # of the TTFT limit
 WORTH_WAITING = 0.25  # of a prompt, cached on a lane that has no room just now
 LAST_CALL = 0.1  # of the TTFT limit: with this much to spare, a job stops waiting for its cache
@@ -116,7 +117,8 @@ class Admission:
         """Such a lane takes any job, even one too long to meet the SLO."""
         if self._full(lane, job) or lane.backlog_s(now) > self.hold_s:
             return False
-        return not lane.batch or lane.step_time(lane.stretch) <= (lane.step_s + self._tpot_limit(lane)) / 2
+        halfway_s = (lane.step_s + self._tpot_limit(lane)) / 2
+        return not lane.batch or (lane.utilization < CALM and lane.step_time(lane.stretch) <= halfway_s)
 
     def _tpot_limit(self, lane: Lane) -> float:
         """An engine that is too slow for the limit even when idle still gets a batch."""

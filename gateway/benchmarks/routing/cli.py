@@ -1,5 +1,6 @@
 """The command. Each trial goes to stderr as it ends, and the table to stdout."""
 
+import math
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +21,7 @@ from loadtests.errors import LoadTestError
 
 MAX_SPEED = 10.0  # past this, a millisecond's jitter is too large a part of the SLO
 STEPS_PER_TOKEN = 8
+STEP, PRECISION = 1.12, 1.06
 FLOOR = 1 / 6  # of a workload's usual rate
 
 
@@ -32,7 +34,9 @@ class Cell:
     rates: Sequence[float]  # if none, the capacity is searched for
     overload: bool
 
-    def measure(self, router: str, trial: Callable[[float], Trial], guess: float, step: float, precision: float) -> str:
+    def measure(self, router: str, trial: Callable[[float], Trial], guess: float) -> tuple[str, float]:
+        """The table's entry, and the capacity if there is one."""
+
         def logged(rate: float) -> Trial:
             result = trial(rate)
             typer.echo(
@@ -44,11 +48,13 @@ class Cell:
             return result
 
         if self.rates:
-            return ", ".join(f"{logged(rate).attainment:.0%} at {rate:g}" for rate in self.rates)
-        capacity = find_capacity(logged, guess, step, precision, self.floor)
+            return ", ".join(f"{logged(rate).attainment:.0%} at {rate:g}" for rate in self.rates), 0.0
+        capacity = find_capacity(logged, guess, STEP, PRECISION, self.floor)
         if not capacity:
-            return f"<{self.floor:.3g}"
-        return f"{capacity:.3g}" + (f" ({logged(2 * capacity).goodput / capacity:.0%})" if self.overload else "")
+            return f"<{self.floor:.3g}", 0.0
+        return f"{capacity:.3g}" + (
+            f" ({logged(2 * capacity).goodput / capacity:.0%})" if self.overload else ""
+        ), capacity
 
     @property
     def floor(self) -> float:
@@ -56,12 +62,16 @@ class Cell:
 
     def in_virtual_time(self, routers: Sequence[str], asks: Sequence[Ask]) -> list[str]:
         texts, guess = simulate.write_texts(asks), WORKLOADS[self.workload].rate
-        trials = [partial(simulate.trial, router, profiles(self.fleet), texts) for router in routers]
-        return [self.measure(router, trial, guess, 1.2, 1.025) for router, trial in zip(routers, trials, strict=True)]
+        row = []
+        for router in routers:
+            text, capacity = self.measure(router, partial(simulate.trial, router, profiles(self.fleet), texts), guess)
+            row.append(text)
+            guess = capacity or guess
+        return row
 
     def over_http(self, router: str, bench: live.Bench, guess: float) -> str:
         with bench.router(router) as url:
-            return self.measure(router, partial(bench.trial, url), guess, 1.12, 1.06)
+            return self.measure(router, partial(bench.trial, url), guess)[0]
 
     def side_by_side(self, routers: Sequence[str], bench: live.Bench, pace: float) -> list[str]:
         """Virtual time says where each search should start, and so how fast the clock can run."""
@@ -70,7 +80,10 @@ class Cell:
         guesses = [foreseen[each] for each in stand_ins]
         speed = min(MAX_SPEED, pace / max(guesses))
         typer.echo(f"{self.workload} {self.fleet}: the engines' clock runs at {speed:.2g} times real time", err=True)
-        bench = replace(bench, fleet=self.fleet, speed=speed, steps_per_token=STEPS_PER_TOKEN)
+        asks = bench.asks[: round(bench.seconds * min(guesses))]  # the same for every router and rate
+        bench = replace(
+            bench, asks=asks, seconds=math.inf, fleet=self.fleet, speed=speed, steps_per_token=STEPS_PER_TOKEN
+        )
         with ProcessPoolExecutor(len(routers)) as pool:
             return list(pool.map(self.over_http, routers, [bench] * len(routers), guesses))
 
@@ -88,7 +101,7 @@ def main(
     engine: Annotated[list[str] | None, Option(help="URLs of real engines that serve `llama`.")] = None,
     rate: Annotated[list[float] | None, Option(min=0.01, help="Try these rates instead of searching.")] = None,
     overload: Annotated[bool, Option("--overload", help="Also offer twice the capacity.")] = False,
-    seconds: Annotated[float, Option(min=1, help="The longest trial over HTTP, on the engines' clock.")] = 300,
+    seconds: Annotated[float, Option(min=1, help="Limits a trial over HTTP, on the engines' clock.")] = 300,
     pace: Annotated[float, Option(min=1, help="Real requests a second that each router's set-up can bear.")] = 90,
     tuning: Annotated[bool, Option("--tuning", help="Use the traffic that the policy was tuned on.")] = False,
 ) -> None:

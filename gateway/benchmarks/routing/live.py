@@ -58,7 +58,7 @@ class Bench:
 
     def trial(self, url: str, rate: float) -> Trial:
         prompts = Prompts(peers.MODEL, Workload(), secrets.token_hex(8))  # no cache has seen these
-        asks = self.asks[: max(LEAST_REQUESTS, round(rate * self.seconds))]
+        asks = self.asks[: max(LEAST_REQUESTS, round(min(len(self.asks), rate * self.seconds)))]
         samples = uvloop.run(self._send(url, [self._call(prompts, ask) for ask in asks], rate))
         slo, lags_s = self.slo, sorted(sample.sent_s - sample.due_s for sample in samples)
         trial = Trial.of(rate, [not each.error and slo.met(each.ttft_s, each.tpot_s) for each in samples])
