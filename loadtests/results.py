@@ -151,18 +151,22 @@ class Run(msgspec.Struct, kw_only=True):
     steps: list[Step] = []
 
     def headline_steps(self) -> dict[str, Step]:
-        """After a search, the highest rate that met the SLO; otherwise the last load."""
-        best: dict[str, Step] = {}
-        for step in self.steps:
-            held = best.get(step.backend)
-            higher = held is None or (step.load.rate or 0) > (held.load.rate or 0)
-            if held is None or step.phase == "load" or (step.phase == "search" and step.passed and higher):
-                best[step.backend] = step
-        return best
+        """After a search, the highest trial that met the SLO, in the median repeat; otherwise the last load."""
+        headlines = {}
+        for name in dict.fromkeys(step.backend for step in self.steps):
+            own = [step for step in self.steps if step.backend == name]
+            passed = sorted((step for step in own if step.phase == "search" and step.passed), key=_rate)
+            best = sorted({step.repeat: step for step in passed}.values(), key=_rate)
+            headlines[name] = best[len(best) // 2] if best else own[-1 if own[0].phase == "load" else 0]
+        return headlines
 
     def is_simulated(self, backend: str) -> bool:
         """Routed traffic as a whole is, if any backend is."""
         return self.targets[backend].simulated if backend in self.targets else self.simulated
+
+
+def _rate(step: Step) -> float:
+    return step.load.rate or 0.0
 
 
 def encode(run: Run) -> bytes:

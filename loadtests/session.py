@@ -77,6 +77,8 @@ async def conduct(plan: Plan, lineup: Lineup, program: Program) -> Run:
             raise
         run.status = "failed"
         run.notes.append(f"The run failed: {error}.")
+    if any(step.parts for step in run.steps):
+        run.notes.append("A gateway routed these requests, so its backends did not get equal loads.")
     run.risks = risks(run)
     bench.save()
     return run

@@ -34,6 +34,12 @@ def positive(text: str) -> float:
     raise typer.BadParameter(f"{text!r} is not a number above 0")
 
 
+def fraction(text: str) -> float:
+    if not re.fullmatch(r"0?\.\d+|0|1(\.0+)?", str(text)):
+        raise typer.BadParameter(f"{text!r} is not a fraction from 0 to 1")
+    return float(text)
+
+
 Arrivals = Annotated[Literal["poisson", "constant", "bursty"], Option(help="The gaps between requests at a rate.")]
 Warmup = Annotated[
     float, Option(parser=seconds, metavar="TIME", help="The shortest warm-up. With 0, the whole run is measured.")
@@ -48,8 +54,10 @@ class Where:
     backend: Annotated[Names, Option(metavar="NAME=URL", help="A server to test directly. Repeatable.")] = None
     config: Annotated[Path | None, Option(help="Start a gateway from this file for the run.")] = None
     only: Annotated[Names, Option(metavar="NAME", help="Test just these backends, in this order.")] = None
-    api_key: Annotated[str | None, Option(envvar="GATEWAY_API_KEY", help="Or set GATEWAY_API_KEY.")] = None
-    admin_token: Annotated[str | None, Option(help="Test each backend of the gateway at --url on its own.")] = None
+    api_key: Annotated[str | None, Option(envvar="LOADTEST_API_KEY", help="Sent as a bearer token.")] = None
+    admin_token: Annotated[
+        str | None, Option(envvar="LOADTEST_ADMIN_TOKEN", help="Test each backend of the gateway at --url on its own.")
+    ] = None
     served_name: Annotated[Names, Option(metavar="NAME=MODEL", help="A --backend's own name for the model.")] = None
     price: Annotated[Names, Option(metavar="NAME=DOLLARS", help="A backend's price per hour.")] = None
     gpus: Annotated[
@@ -67,7 +75,9 @@ class What:
     endpoint: Annotated[Literal["chat", "completions", "embeddings"] | None, Option(help="[default: chat]")] = None
     input_tokens: Annotated[int | None, Option(min=1, max=10**7, help="Chat template included. [default: 128]")] = None
     output_tokens: Annotated[int | None, Option(min=1, max=10**7, help="[default: 32]")] = None
-    spread: Annotated[float | None, Option(min=0, max=1, help="Vary both lengths by up to this fraction.")] = None
+    spread: Annotated[
+        float | None, Option(parser=fraction, metavar="F", help="Vary both lengths by up to this fraction.")
+    ] = None
     prefix_tokens: Annotated[int | None, Option(min=0, help="How much of a prompt is shared.")] = None
     prefixes: Annotated[int | None, Option(min=1, help="How many different shared prefixes there are.")] = None
     turns: Annotated[int | None, Option(min=1, max=1000, help="Requests in a conversation.")] = None
@@ -80,7 +90,9 @@ class What:
 class How:
     slo_ttft_ms: Annotated[float | None, Option(parser=positive, metavar="MS", help="Or the config's SLO.")] = None
     slo_tpot_ms: Annotated[float | None, Option(parser=positive, metavar="MS")] = None
-    attainment: Annotated[float, Option(min=0.5, max=1, help="The share of requests that must meet the SLO.")] = 0.95
+    attainment: Annotated[
+        float, Option(parser=fraction, metavar="F", help="The share of requests that must meet the SLO.")
+    ] = 0.95
     seed: Annotated[int, Option(help="Fixes the lengths and the schedule.")] = 0
     timeout: Annotated[float, Option(parser=period, metavar="TIME", help="For one request.")] = 300
     processes: Annotated[int | None, Option(min=1, max=256, help="That send load. [default: as needed]")] = None

@@ -126,15 +126,13 @@ def _command() -> str:
     """As typed, without its secrets."""
     words = []
     for previous, word in zip(sys.argv, sys.argv[1:], strict=False):
-        option = word.partition("=")[0]
-        hidden = (
-            "SECRET"
-            if previous in SECRET_OPTIONS
-            else f"{option}=SECRET"
-            if option in SECRET_OPTIONS and "=" in word
-            else word
-        )
-        words.append(re.sub(r"(?<=://)[^/]*@", "", hidden))
+        option, joined, _ = word.partition("=")
+        if previous in SECRET_OPTIONS:
+            words.append("SECRET")
+        elif option in SECRET_OPTIONS and joined:
+            words.append(f"{option}=SECRET")
+        else:
+            words.append(re.sub(r"(?<=://)[^/]*@", "", word))
     return shlex.join(["gateway", *words]).encode(errors="replace").decode()
 
 

@@ -24,8 +24,10 @@ class Reading(NamedTuple):
 
 def read(run: Run, backend: str, name: str) -> Reading:
     summary = run.backends[backend]
-    capacity = run.verdict.capacities.get(backend) if run.verdict else None
+    capacities = run.verdict.capacities if run.verdict else {}
+    capacity = capacities.get(backend)
     if name == "capacity":
+        capacity = capacity or (next(iter(capacities.values()), None) if run.steps[0].parts else None)  # of the whole
         rate = capacity.requests_per_s if capacity else None
         return Reading(rate.value, rate.low, rate.high) if rate else Reading(None)
     if name == "error_rate":
@@ -68,7 +70,7 @@ def compare(before: Run, after: Run, tolerance: float | None) -> tuple[Table, li
     """The changes, and those that are worse by more than `tolerance` and by more than their intervals."""
     pairs = [(name, name) for name in after.backends if name in before.backends]
     if len(before.backends) == len(after.backends) == 1:
-        pairs = [(*before.backends, *after.backends)]  # type: ignore[list-item]
+        pairs = list(zip(before.backends, after.backends, strict=True))
     if not pairs:
         raise LoadTestError(f"runs {before.id} and {after.id} have no backend in common")
     rows, worse = (

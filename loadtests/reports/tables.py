@@ -155,7 +155,7 @@ def _capacity(run: Run) -> Table:
         for name, capacity in capacities.items()
     ]
     columns = ["Backend", "Requests/s", "Output tokens/s", "$/M tokens", "J/token", "Replicas", "GPUs", "Repeats"]
-    caption = "The tables below show each backend's highest trial that met the SLO."
+    caption = "Below is each backend's highest trial that met the SLO, from its median repeat."
     if run.verdict and run.verdict.target_rate:
         caption = (
             f"Replicas and GPUs are for {run.verdict.target_rate:g} requests/s, at the interval's low end. {caption}"

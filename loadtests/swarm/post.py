@@ -17,7 +17,7 @@ from loadtests.running.messages import LAG_PROBE_S, REPORT_EVERY_S, Order, Repor
 from loadtests.running.meter import Meter, Sample
 
 HELLO, ORDER, REPORT = "gateway-hello", "gateway-order", "gateway-report"
-KEY_VARIABLE, TOKEN_VARIABLE, TOKEN_HEADER = "GATEWAY_API_KEY", "GATEWAY_ADMIN_TOKEN", "x-admin-token"
+KEY_VARIABLE, TOKEN_VARIABLE, TOKEN_HEADER = "LOADTEST_API_KEY", "LOADTEST_ADMIN_TOKEN", "x-admin-token"
 
 
 def split_secrets(job: Job) -> tuple[Job, dict[str, str]]:

@@ -245,6 +245,7 @@ def test_a_stalled_tester_says_so(gateway, engines, tmp_path):
         ("--rate 1 --concurrency 1", "only one of"),
         ("--concurrency 1.5", "whole numbers"),
         ("--rate nan", "not a number above 0"),
+        ("--attainment 95", "not a fraction"),
         ("--duration soon", "not a time"),
         ("--input-tokens 200000", "the model has 131,072"),
         ("--price z=1", "the backends are a, b"),
