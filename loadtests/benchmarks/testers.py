@@ -107,7 +107,10 @@ def cost_and_truth(testers: Testers) -> None:
 
 
 def agreement(testers: Testers, options: argparse.Namespace) -> bool:
-    """Medians and rates are judged. The tails of runs this short differ between two runs of one tool."""
+    """Medians and rates are judged. The tails of runs this short differ between two runs of one tool.
+
+    At a fixed rate vLLM waits one gap before its first request, which lowers its rates by one part in --requests.
+    """
     lengths = options.input_tokens, options.output_tokens
     cases = {
         f"{options.rate:g} requests/s, evenly spaced": Case(options.requests, *lengths, rate=options.rate),

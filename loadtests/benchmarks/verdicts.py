@@ -27,7 +27,7 @@ def strain(profile: Profile, load: Load, seed: str, slo: Slo) -> float:
     batcher, now = Batcher(profile), 0.0
     arrived: dict[Run, float] = {}
     first: dict[Run, float] = {}
-    strains = []
+    strains: list[float] = []
     while True:
         while due and due[0][0] <= now:
             at_s, (request,) = due.popleft()

@@ -30,7 +30,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     def __str__(self) -> str:
         if self.concurrency:
             return f"{self.concurrency} stream{'s' * (self.concurrency > 1)}"
-        return f"{self.rate:.3g}/s {self.arrivals}" if self.rate else f"trace at {self.speed:g}x"
+        return f"{float(f'{self.rate:.3g}'):,.10g}/s {self.arrivals}" if self.rate else f"trace at {self.speed:g}x"
 
     @property
     def steady(self) -> bool:
