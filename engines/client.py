@@ -189,8 +189,8 @@ class Client:
 
     def send(self, method: bytes, path: bytes, body: bytes, receiver: Receiver, headers: bytes = JSON) -> Transfer:
         """Start a request. `headers` is whole lines. The receiver is never called before this returns."""
-        lines = (method, self._prefix, path, self._headers, headers, len(body), body)
-        transfer = Transfer(b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n%b" % lines, receiver)
+        head = (method, self._prefix, path, self._headers, headers, len(body))
+        transfer = Transfer(b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % head + body, receiver)
         now = monotonic()
         while self._idle:
             connection = self._idle.pop()

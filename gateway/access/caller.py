@@ -10,11 +10,10 @@ USAGE = ("requests", "input_tokens", "output_tokens")
 
 
 class Caller:
-    requests: Bucket | None = None
-    tokens: Bucket | None = None
-
     def __init__(self, name: str) -> None:
         self.name = name
+        self.requests: Bucket | None = None
+        self.tokens: Bucket | None = None
         self.in_flight = 0
         self.in_flight_elsewhere: dict[str, int] = {}
         self.used = [0] * len(USAGE)  # since they were last collected

@@ -96,7 +96,10 @@ class Connection(asyncio.Protocol):
         if self.received > MAX_HEAD_BYTES and len(target) + sum(map(len, (*raw, *raw.values()))) > MAX_HEAD_BYTES:
             raise _head_too_large()
         headers = {name.lower(): value for name, value in raw.items()}
-        self.arriving = Request(self, parser.get_method(), target, headers, parser.should_keep_alive())
+        path, _, query = target.partition(b"?")
+        self.arriving = Request(
+            self, self.transport, parser.get_method(), path, query, headers, parser.should_keep_alive()
+        )
 
     def on_message_complete(self) -> None:
         request = self.arriving
@@ -142,7 +145,7 @@ class Connection(asyncio.Protocol):
     def _reject(self, error: ApiError) -> None:
         """Nothing after a request that we could not or would not read can be trusted, so the connection ends."""
         self.discarding, self.seconds = True, 0
-        request, self.arriving = self.arriving or Request(self, b"GET", b"", {}, False), None
+        request, self.arriving = self.arriving or Request(self, self.transport, b"GET", b"", b"", {}, False), None
         self.parts.clear()
         if last := self.waiting[-1] if self.waiting else self.active:
             last.keep_alive = False

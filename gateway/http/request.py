@@ -1,6 +1,7 @@
 """One request from a client, and the means to answer it."""
 
 import asyncio
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,22 +23,20 @@ class Listener(Protocol):
     def client_is_slow(self, slow: bool, /) -> None: ...
 
 
+@dataclass(slots=True, eq=False)
 class Request:
-    id = b""
-    body = b""
-    reply_headers = b""  # whole lines that every answer to this request carries
+    connection: "Connection"
+    transport: asyncio.Transport
+    method: bytes
+    path: bytes
+    query: bytes
+    headers: Headers
+    keep_alive: bool
+    id: bytes = b""
+    body: bytes = b""
+    reply_headers: bytes = b""  # whole lines that every answer to this request carries
     listener: Listener | None = None
-    chunked = True
-
-    def __init__(
-        self, connection: "Connection", method: bytes, target: bytes, headers: Headers, keep_alive: bool
-    ) -> None:
-        self.connection = connection
-        self.transport: asyncio.Transport = connection.transport
-        self.method = method
-        self.path, _, self.query = target.partition(b"?")
-        self.headers = headers
-        self.keep_alive = keep_alive
+    chunked: bool = True
 
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
         self.write(self.head(status, headers, b"content-length: %d\r\n" % len(body), body))

@@ -8,6 +8,7 @@ import msgspec
 import xxhash
 from msgspec import Raw
 
+from engines.client import JSON
 from gateway.errors import ApiError
 from gateway.relay.bodies import BAD_JSON, Fields, decode_fields, encode, opens_with, raw
 from gateway.relay.endpoints import CHAT, Endpoint
@@ -28,15 +29,11 @@ _object = msgspec.json.Decoder(Fields | None)
 
 
 class Call:
-    method = b"POST"
-    content_type = b"content-type: application/json\r\n"
-    streaming = False
-    wants_usage = True
-    max_tokens: int | None = None
-    user: str | None = None
-
     def __init__(self, endpoint: Endpoint, body: bytes) -> None:
         self.endpoint, self.path, self.needs = endpoint, endpoint.path, endpoint.needs
+        self.method, self.content_type = b"POST", JSON
+        self.streaming, self.wants_usage = False, True
+        self.max_tokens: int | None = None
         try:
             self.fields = fields = decode_fields(body)
         except BAD_JSON:
@@ -52,8 +49,7 @@ class Call:
                 self.max_tokens = self.read(name, _count)
         if self.max_tokens is not None and not 0 <= self.max_tokens < 1 << 31:
             self.max_tokens = None  # for the engine to judge; it must not upset our own sums
-        if "user" in fields:
-            self.user = self.read("user", _text)
+        self.user = self.text("user") if "user" in fields else None
         if endpoint is CHAT and not opens_with(fields.get("messages") or _missing("messages"), "["):
             raise ApiError(400, "invalid_type", "`messages` must be an array.", "messages")
         if (
@@ -80,8 +76,7 @@ class Call:
             self.fields["stream_options"] = raw(options | {"include_usage": _TRUE}) if options else _WITH_USAGE
 
     def prompt(self) -> bytes:
-        fields = self.fields
-        return b"".join([fields[name] for name in self.endpoint.prompt if name in fields])
+        return b"".join(filter(None, map(self.fields.get, self.endpoint.prompt)))
 
     def look_for_media(self, prompt: bytes) -> None:
         if _MEDIA.search(prompt):

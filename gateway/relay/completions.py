@@ -1,6 +1,7 @@
 """Follows a streamed chat or text completion, and keeps the text so far in case it must continue elsewhere."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -32,15 +33,17 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
+@dataclass(slots=True, eq=False)
 class CompletionStream(EventStream):
     first: _Chunk | None = None
     splice: Splice | None = None
     finish_reason: str | None = None
     unsafe: str | None = None  # why it cannot continue elsewhere
-    _usage_sent = False
+    _usage_sent: bool = False
     _text: bytearray | None = None  # still JSON-escaped
     # Successive chunks differ only in their text. These are the bytes around it, as received and as sent.
-    _head = _tail = _NO_SHAPE
+    _head: bytes = _NO_SHAPE
+    _tail: bytes = _NO_SHAPE
     _edited_shape: tuple[bytes, bytes] | None = None
 
     @property
@@ -66,7 +69,7 @@ class CompletionStream(EventStream):
 
     def feed(self, data: bytes) -> bytes:
         self._head = _NO_SHAPE
-        sent = super().feed(data)
+        sent = EventStream.feed(self, data)  # `super()` fails in a dataclass with slots
         if self.done or not data.endswith(self._tail):  # what follows may be the rest of an event
             self._head = _NO_SHAPE
         return sent

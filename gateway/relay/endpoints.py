@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 
-@dataclass
+@dataclass(slots=True)
 class Endpoint:
     path: bytes  # on the engine
     feature: str

@@ -25,7 +25,6 @@ class FormCall(Call):
         boundary = header.get_boundary()
         if header.get_content_type() != "multipart/form-data" or not boundary or not boundary.isascii():
             raise _invalid("it must be multipart/form-data")
-        self.content_type = b'content-type: multipart/form-data; boundary="%b"\r\n' % boundary.encode()
         self._delimiter = b"\r\n--" + boundary.encode()
         pieces = (b"\r\n" + body).split(self._delimiter, MAX_PARTS + 1)
         if len(pieces) < 2 or not pieces[-1].startswith(b"--"):
@@ -39,6 +38,7 @@ class FormCall(Call):
             elif name not in ENGINE_CONTROLS:
                 self._parts.append(part)
         super().__init__(endpoint, encode(values))
+        self.content_type = b'content-type: multipart/form-data; boundary="%b"\r\n' % boundary.encode()
 
     def body_for(self, served_name: Raw) -> bytes:
         name = msgspec.json.decode(served_name, type=str).encode()

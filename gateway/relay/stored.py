@@ -23,11 +23,9 @@ _ID = re.compile(rb'("(?:id|previous_response_id|response_id)":\s*")(resp[\w-]*)
 class StoredCall(Call):
     """A call on a stored response. It has no body, and names no model but through the id."""
 
-    content_type = b""
-
     def __init__(self, method: bytes, path: bytes, model: str) -> None:
         super().__init__(RESPONSES, encode({"model": model}))
-        self.method, self.path = method, path
+        self.method, self.path, self.content_type = method, path, b""
 
     def body_for(self, served_name: Raw) -> bytes:
         return b""

@@ -1,6 +1,7 @@
 """Follows a streamed reply event by event, to learn how it ends and what it used. No I/O."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -28,18 +29,17 @@ class _Event(_Wrapped):
     message: _Wrapped | str | None = None
 
 
+@dataclass(slots=True, eq=False)
 class EventStream:
     """A stream of the Responses, Messages or audio API."""
 
+    call: Call
+    _edit: Callable[[bytes], bytes] | None = None
     usage: Usage | None = None
     failure: EngineError | None = None
-    done = False
-    outputs = 0  # events with output in the last `feed`
-
-    def __init__(self, call: Call, edit: Callable[[bytes], bytes] | None = None) -> None:
-        self.call = call
-        self._edit = edit
-        self._splitter = sse.EventSplitter()
+    done: bool = False
+    outputs: int = 0  # events with output in the last `feed`
+    _splitter: sse.EventSplitter = field(default_factory=sse.EventSplitter)
 
     @property
     def complete(self) -> bool:

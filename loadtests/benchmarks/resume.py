@@ -37,7 +37,7 @@ class Wire:
         self.victims: list[psutil.Process] = []
 
     async def carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError):
+        with closing(writer), suppress(OSError, asyncio.CancelledError):
             from_engine, to_engine = await asyncio.open_connection(self.target.hostname, self.target.port)
             await asyncio.gather(self._copy(reader, to_engine), self._copy(from_engine, writer))
 
