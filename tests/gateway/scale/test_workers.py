@@ -1,6 +1,7 @@
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import psutil
@@ -13,6 +14,8 @@ BACKENDS = [{"name": "local", "engine": "simulated"}]
 KEYS = [
     {"name": "slow", "key_env": "SLOW", "requests_per_minute": 2},
     {"name": "single", "key_env": "SINGLE", "max_concurrency": 1},
+    {"name": "once", "key_env": "ONCE", "requests_per_minute": 1},
+    {"name": "burst", "key_env": "BURST", "requests_per_minute": 20},
     {"name": "counted", "key_env": "COUNTED"},
 ]
 SECTIONS = {"keys": KEYS, "server": {"workers": 2}}
@@ -71,6 +74,11 @@ def test_a_rate_limit_covers_both_workers(pair):
     assert {reply.status for reply in pair.from_each_worker(lambda: pair.chat("slow"))} == {429}
 
 
+def test_a_burst_within_the_limit_is_served_whole(pair):
+    with ThreadPoolExecutor(20) as pool:
+        assert [reply.status for reply in pool.map(pair.chat, ["burst"] * 20)] == [200] * 20
+
+
 def test_a_drain_reaches_both_workers(pair):
     pair.command("drain", "local")
     all_answer(pair, 503)
@@ -82,7 +90,7 @@ def test_a_reload_reaches_both_workers_and_a_bad_one_neither(pair):
     write_config(pair.folder, BACKENDS, keys=KEYS, server={"workers": 3})
     refused = pair.call("POST", "/admin/reload")
     assert refused.status == 400 and b"`server.workers` changes only with a restart" in refused.body
-    write_config(pair.folder, BACKENDS, keys=KEYS[:2], server={"workers": 2})
+    write_config(pair.folder, BACKENDS, keys=KEYS[:-1], server={"workers": 2})
     workers = pair.workers
     for process in pair.process, *workers:  # as a closed terminal, or `systemctl kill`, would
         process.send_signal(signal.SIGHUP)
@@ -90,7 +98,8 @@ def test_a_reload_reaches_both_workers_and_a_bad_one_neither(pair):
     assert pair.workers == workers
 
 
-def test_a_killed_worker_is_replaced_and_its_load_forgotten(pair):
+def test_a_killed_worker_is_replaced_and_its_load_forgotten_but_not_what_was_spent(pair):
+    assert pair.chat("once").status == 200
     with pair.stream(key="single"):
         all_answer(pair, 429, key="single")
         before = total(pair.call("GET", "/metrics"), "gateway_requests_total", status="200")
@@ -100,6 +109,7 @@ def test_a_killed_worker_is_replaced_and_its_load_forgotten(pair):
     everywhere(pair, "/metrics", lambda page: total(page, "gateway_in_flight") == 0)
     assert total(pair.call("GET", "/metrics"), "gateway_requests_total", status="200") > before
     assert pair.backends["local"]["crashes"] == 0
+    assert {reply.status for reply in pair.from_each_worker(lambda: pair.chat("once"))} == {429}
 
 
 def test_a_worker_that_is_asked_to_stop_is_replaced_while_it_drains(pair):
