@@ -1,0 +1,8 @@
+models:
+  llama:
+    backends:
+      - name: cuda
+        vendor: cuda
+        url: http://vllm-cuda:8000
+        gpu_metrics_url: http://exporter-cuda:9400/metrics
+        gpus: [0]

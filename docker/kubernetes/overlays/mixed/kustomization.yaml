@@ -1,0 +1,5 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: llm
+resources: [../../base, ../../cuda, ../../rocm]
+configMapGenerator: [{name: gateway, files: [gateway.yaml]}] # a change rolls the gateways

@@ -1,0 +1,100 @@
+"""What can be checked of Compose and Kubernetes with no container engine and no cluster."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+from gateway.config import load_config
+from tests.gateway.scale.rig import program
+
+DOCKER = Path(__file__).parents[2] / "docker"
+VENDORS = {"cuda": ["cuda"], "rocm": ["rocm"], "mixed": ["cuda", "rocm"]}
+GPU = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
+
+
+def compose_config(profile, **variables):
+    command = [
+        program("docker-compose"),
+        "-f",
+        DOCKER / "compose.yaml",
+        "--profile",
+        profile,
+        "config",
+        "--format=json",
+    ]
+    return subprocess.run(command, env={"PATH": os.defpath, **variables}, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("profile", ["cpu", *VENDORS])
+def test_a_compose_profile_is_whole(profile):
+    done = compose_config(profile, GATEWAY_API_KEY="key", GRAFANA_PASSWORD="password")
+    assert (done.returncode, done.stderr) == (0, "")
+    project = json.loads(done.stdout)
+    services, gateway = project["services"], project["services"][f"gateway-{profile}"]
+    published = {
+        name: {port["host_ip"] for port in each["ports"]} for name, each in services.items() if "ports" in each
+    }
+    assert published == {f"gateway-{profile}": {"127.0.0.1"}, "grafana": {"127.0.0.1"}}
+    assert f" AS {gateway['build']['target']}\n" in (DOCKER / "Dockerfile").read_text()
+    assert all(
+        Path(v["source"]).exists() for s in services.values() for v in s.get("volumes", ()) if v["type"] == "bind"
+    )
+    assert all(any(map(str.isdigit, service["image"].partition(":")[2])) for service in services.values())
+    if profile != "cpu":
+        config = load_config(Path(project["configs"][gateway["configs"][0]["source"]]["file"]))
+        backends = config.models["llama"].backends
+        assert [backend.vendor for backend in backends] == VENDORS[profile]
+        assert {urlsplit(url).hostname for b in backends for url in (b.url, b.gpu_metrics_url)} <= services.keys()
+
+
+def test_compose_does_not_start_without_a_key():
+    done = compose_config("cpu", GRAFANA_PASSWORD="password")
+    assert done.returncode and "GATEWAY_API_KEY" in done.stderr
+
+
+@pytest.fixture(scope="module", params=VENDORS)
+def overlay(request):
+    built = subprocess.check_output([program("kustomize"), "build", DOCKER / "kubernetes/overlays" / request.param])
+    return request.param, {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
+
+
+def test_an_overlay_fits_the_kubernetes_schemas(overlay):
+    schemas = pytest.importorskip("kubernetes_validate", reason="needs kubernetes-validate")
+    for resource in overlay[1].values():
+        schemas.validate(resource, "1.33", strict=True)
+    with pytest.raises(schemas.ValidationError):
+        schemas.validate(resource | {"spek": {}}, "1.33", strict=True)
+
+
+def test_an_overlays_parts_find_each_other(overlay, tmp_path, monkeypatch):
+    name, resources = overlay
+    pod = resources["Deployment", "gateway"]["spec"]["template"]["spec"]
+    (tmp_path / "config").write_text(
+        resources["ConfigMap", pod["volumes"][0]["configMap"]["name"]]["data"]["gateway.yaml"]
+    )
+    for variable in "METRICS_KEY", *(each["name"] for each in pod["containers"][0]["env"]):
+        monkeypatch.setenv(variable, "set")
+    config = load_config(tmp_path / "config")
+    pause_s = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pod["terminationGracePeriodSeconds"] > pause_s + config.server.drain_timeout_s
+
+    backends = config.models["llama"].backends
+    assert [backend.vendor for backend in backends] == VENDORS[name]
+    for backend in backends:
+        host = urlsplit(backend.url).hostname
+        service, engine = resources["Service", host]["spec"], resources["Deployment", host]["spec"]["template"]
+        assert backend.discover and service["clusterIP"] == "None"
+        assert service["selector"] == engine["metadata"]["labels"] == {"app": "vllm", "vendor": backend.vendor}
+        assert resources["PodDisruptionBudget", host]["spec"]["selector"]["matchLabels"] == service["selector"]
+        assert engine["spec"]["containers"][0]["resources"]["limits"] == {GPU[backend.vendor]: 1}
+        scaler = resources["HorizontalPodAutoscaler", host]["spec"]
+        assert scaler["scaleTargetRef"]["name"] == host
+        assert [metric["external"]["metric"]["selector"]["matchLabels"] for metric in scaler["metrics"]] == [
+            {"model": "llama"},
+            {"model": "llama", "vendor": backend.vendor},
+        ]
