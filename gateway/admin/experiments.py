@@ -1,5 +1,6 @@
 """Admin calls that show and steer experiments."""
 
+import asyncio
 import time
 from typing import TYPE_CHECKING
 
@@ -30,9 +31,13 @@ def experiment_routes(worker: "Worker") -> APIRouter:
     routes, experiments = APIRouter(), worker.experiments
 
     @routes.get("/experiments")
-    async def reports(timeline: bool = False) -> Response:
+    async def reports(model: str | None = None, timeline: bool = False) -> Response:
         """The figures and the verdict of each model that has a split or several arms."""
-        found = {model.name: report(each, time.time(), timeline) for model, each in experiments.live.items()}
+        found = {}
+        for experiment in list(experiments.live.values()):
+            if model in (None, *experiment.model.names):
+                found[experiment.model.name] = report(experiment, time.time(), timeline)
+                await asyncio.sleep(0)  # each takes milliseconds, for which streams wait
         return json_response({"models": found})
 
     @routes.get("/models/{name:path}/split")

@@ -132,8 +132,8 @@ def trials(runs: int = 100, traffic: list[str] = list(TRAFFIC), requests: int = 
         for label, fault in ("30% slower", {"slowdown": 1.3}), ("20% errors", {"error_rate": 0.2}):
             bad = [trial(TRAFFIC[name], runs + seed, 2000, **fault) for seed in range(runs)]
             promoted = sum(each.promotable_after is not None for each in bad)
-            print(f"  {label}, rolled back: {_spread([each.rolled_back_after for each in bad], 2000)}", end="")
-            print(f"; {sum(each.called_different for each in bad)} called different, {promoted} could have stepped up")
+            caught = _spread([each.rolled_back_after for each in bad], 2000)
+            print(f"  {label}, rolled back: {caught}; {promoted} could have stepped up")
 
 
 def _spread(counts: list[int | None], limit: int) -> str:

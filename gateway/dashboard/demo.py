@@ -50,7 +50,7 @@ def run(fault: str, duration_s: float, rate: float, port: int | None) -> None:
         console.print("For `gateway status`, `split` and `drain` in another terminal:")
         console.print(f"  export GATEWAY_URL={gateway.url} GATEWAY_ADMIN_TOKEN={gateway.admin_token}\n")
         console.print(f"It stops after {duration_s:g} s, or at Ctrl-C.\n")
-        jobs = _traffic(gateway, rate), _narrate(gateway, console, urls["sim-rocm"], fault), asyncio.sleep(duration_s)
+        jobs = _traffic(gateway, rate), _narrate(gateway, console, urls["sim-rocm"], fault), _time_up(duration_s)
         uvloop.run(first_of(*jobs))
 
 
@@ -84,6 +84,15 @@ def _config(urls: dict[str, str]) -> dict[str, object]:
     ]
     model = {"slo": {"ttft_ms": 2000, "tpot_ms": 50}, "rollout": ROLLOUT | LIMITS, "backends": backends}
     return {"models": {"llama": model}}
+
+
+async def _time_up(duration_s: float) -> None:
+    """Or a signal comes, which the loop takes over so that it does not strike in the middle of a task."""
+    stop = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(stop.wait(), duration_s)
 
 
 async def _traffic(gateway: Gateway, rate: float) -> None:

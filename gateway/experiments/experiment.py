@@ -1,6 +1,7 @@
 """One model's experiment in one process: assigns requests to arms, and counts how they end."""
 
 from random import getrandbits
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_intdigest
@@ -14,6 +15,7 @@ from gateway.experiments.slots import SLOTS, owners
 from gateway.experiments.timeline import Timeline
 from gateway.fleet.model import Model
 from gateway.relay.faults import Fault
+from loadtests.measures import Slo
 
 if TYPE_CHECKING:
     from gateway.relay.exchange import Exchange
@@ -25,6 +27,8 @@ class Experiment:
         self.evidence = Evidence(course.epoch)
         self.timeline = Timeline(now)
         self._batch = Batch()
+        self._stragglers = Batch()  # requests that were assigned under an earlier split, which only the charts show
+        self._epoch_at = 0.0
         self.shadow, self._mirror = Shadow(self._batch), model.config.shadow
         self._seed = xxh3_64_intdigest(model.name.encode())  # so that the same users are not every model's canaries
         self.course, self._owners = course, owners(course.runs)
@@ -35,7 +39,7 @@ class Experiment:
         self.course, self._mirror = course, self.model.config.shadow
         if course.epoch != self.evidence.epoch:
             self.timeline.add(self._batch.take(self.model.config.slo))
-            self.evidence = Evidence(course.epoch)
+            self.evidence, self._epoch_at = Evidence(course.epoch), monotonic()
 
     def assign(self, exchange: "Exchange") -> None:
         session = exchange.request.headers.get(b"x-session-id")
@@ -49,6 +53,7 @@ class Experiment:
     def record(self, exchange: "Exchange") -> None:
         backend, session = exchange.backend, exchange.session
         cohort = (xxh3_64_intdigest(session) if session else getrandbits(30)) % GROUPS
+        batch = self._batch if exchange.arrived_at >= self._epoch_at else self._stragglers
         if (
             backend is None
             or exchange.outcome != "answered"
@@ -56,28 +61,31 @@ class Experiment:
             or backend.fallback
             or (arm := backend.arm) != (exchange.arm or arm)
         ):
-            self._record_trouble(exchange, cohort)
+            self._record_trouble(exchange, cohort, batch.figures)
         elif exchange.call.endpoint.is_completion:
             e2e_s = exchange.ended_at - exchange.arrived_at
             answer = cohort, exchange.tokens_in, exchange.tokens_out, exchange.ttft_s, exchange.tpot_s, e2e_s
-            self._batch.answers[arm].append(answer)
+            batch.answers[arm].append(answer)
             if self._mirror and self._mirror.arm != arm:
                 self.shadow.consider(self._mirror, exchange, answer)
         else:
-            self._batch.answers[arm].append((cohort, 0, exchange.tokens_out, None, None, None))
+            batch.answers[arm].append((cohort, 0, exchange.tokens_out, None, None, None))
 
-    def _record_trouble(self, exchange: "Exchange", cohort: int) -> None:
+    def _record_trouble(self, exchange: "Exchange", cohort: int, fresh: dict[str, Figures]) -> None:
         """A request that moved has waited on two backends, so its latency tells of neither."""
-        backend, fresh, answered = exchange.backend, self._batch.figures, exchange.outcome == "answered"
+        backend, answered = exchange.backend, exchange.outcome == "answered"
         if backend and answered and not backend.fallback:
             fresh[backend.arm].served += 1
             fresh[backend.arm].tokens += exchange.tokens_out
         first = exchange.failures[0][0] if exchange.failures else backend
         if arm := exchange.arm or (first.arm if first and not first.fallback else None):
             fresh[arm].moved += bool(answered and backend and (backend.fallback or backend.arm != arm))
+            slo = self.model.config.slo
             if self._is_to_blame(arm, exchange):
-                fresh[arm].fail(cohort, self.model.config.slo)
+                fresh[arm].fail(cohort, slo)
                 fresh[arm].rescued += answered
+            elif slo and backend and backend.arm == arm and _left_too_late(exchange, slo):
+                fresh[arm].missed.tally([cohort], True)
 
     def _is_to_blame(self, arm: str, exchange: "Exchange") -> bool:
         members = arms_of(self.model).get(arm, [])
@@ -91,14 +99,16 @@ class Experiment:
         state = state_of(members)  # it never reached the arm: an arm that is drained or starting has not failed
         return state == "down" or (state == "up" and exchange.outcome == "refused")
 
-    def collect(self, seconds: float, now: float) -> dict[str, Figures]:
-        """Add what this process has counted since the last call, and return it for the others."""
-        fresh = self._batch.take(self.model.config.slo)
-        self.absorb(self.course.epoch, fresh)
+    def collect(self, seconds: float, now: float) -> dict[str, dict[str, Figures]]:
+        """Add what this process has counted since the last call, and return it, by epoch, for the others."""
+        batches = {self.course.epoch: self._batch, "earlier": self._stragglers}
+        news = {epoch: fresh for epoch, batch in batches.items() if (fresh := batch.take(self.model.config.slo))}
+        for epoch, fresh in news.items():
+            self.absorb(epoch, fresh)
         power = {arm: power_of(backends) for arm, backends in arms_of(self.model).items()}
         self.evidence.pass_time(seconds, {arm: watts for arm, watts in power.items() if watts})
         self.timeline.advance(now)
-        return fresh
+        return news
 
     def absorb(self, epoch: str, fresh: dict[str, Figures]) -> None:
         self.timeline.add(fresh)
@@ -112,3 +122,9 @@ class Experiment:
             return None
         states = {arm: state_of(backends) for arm, backends in arms_of(self.model).items()}
         return decide(limits, self.course, rollout, Sight(states, self.evidence, self.timeline, now))
+
+
+def _left_too_late(exchange: "Exchange", slo: Slo) -> bool:
+    """Were these left out, an arm so slow that its clients give up would be judged by its quickest answers."""
+    waited_s = (exchange.first_output_at or exchange.ended_at) - exchange.arrived_at
+    return exchange.outcome == "cancelled" and exchange.streaming and not slo.met(waited_s, None)

@@ -108,13 +108,12 @@ class Experiments:
         seconds, self._collected_at = monotonic() - self._collected_at, monotonic()
         self._untold.clear()  # in a gateway without peers, nobody asks for it
         for model, experiment in self.live.items():
-            if fresh := experiment.collect(seconds, time.time()):
-                self._untold.append((model.name, experiment.course.epoch, fresh))
+            self._untold += ((model.name, *news) for news in experiment.collect(seconds, time.time()).items())
 
     async def _steer(self) -> None:
         self.configure()  # DNS and admin calls change the arms too
-        for model in list(self._fleet.models.values()):
-            if model.name in self._proposed and (model in self.live or self._archive.course(model.name)):
+        for model in list(self.live):
+            if model.name in self._proposed:
                 await self._store_config(model)
         await self._steering.step(list(self.live.values()))
 

@@ -8,7 +8,6 @@ the chance that the truth *ever* leaves the interval is about `alpha`.
 
 import math
 from collections import defaultdict
-from operator import mul
 from typing import NamedTuple
 
 import msgspec
@@ -127,7 +126,7 @@ def _memory(pulls: list[float]) -> float:
 
 
 def _dot(one: list[float], other: list[float]) -> float:
-    return sum(map(mul, one, other))
+    return sum(x * y for x, y in zip(one, other, strict=False))
 
 
 def _multiplier(requests: float, degrees: float, alpha: float) -> float:

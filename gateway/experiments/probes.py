@@ -13,11 +13,10 @@ CANDIDATE = "the candidate"  # as the check names it
 
 async def probe(baseline: Sequence[Backend], canary: Sequence[Backend]) -> Probe:
     """Each backend of the canary that is up, against one of the baseline."""
-    began = time.time()
     reference = next((backend for backend in baseline if backend.state == "up"), None)
     candidates = [backend for backend in canary if backend.state == "up"]
     if reference is None or not candidates:
-        return Probe(began, "inconclusive", "an arm has no backend that is up")
+        return Probe(time.time(), "inconclusive", "an arm has no backend that is up")
     results = {candidate: await _check(reference, candidate) for candidate in candidates}
     wrong = tuple(backend.name for backend, parity in results.items() if parity.outcome == "failed")
     for backend, parity in sorted(results.items(), key=lambda result: result[0].name not in wrong):
@@ -26,7 +25,7 @@ async def probe(baseline: Sequence[Backend], canary: Sequence[Backend]) -> Probe
             detail = f"{backend.name}{f' failed {TRIES} tries in a row' * is_silent}: {'; '.join(parity.reasons)}"
             detail = reference.redact(backend.redact(detail.replace(f"{CANDIDATE}: ", "").encode())).decode()
             return Probe(time.time(), "failed" if wrong or is_silent else "inconclusive", detail[:500], wrong)
-    return Probe(began, "passed")
+    return Probe(time.time(), "passed")
 
 
 async def _check(reference: Backend, candidate: Backend) -> Parity:

@@ -46,9 +46,8 @@ class Steering:
         # A replica whose config is of another rollout has no limits to judge this one by.
         if not (course.rollout and course.rollout.is_active and course.basis == basis_of(model.config)):
             return False
-        return self._archive.course(model.name) == course and await self._archive.lead(
-            f"rollout of {model.name}", LEASE_S
-        )
+        is_stored = self._archive.course(model.name) == course
+        return is_stored and await self._archive.lead(f"rollout of {model.name}", LEASE_S)
 
     async def _step(self, experiment: Experiment) -> None:
         name, course, now = experiment.model.name, experiment.course, time.time()

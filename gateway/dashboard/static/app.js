@@ -29,7 +29,7 @@ async function call(method, path, body) {
 const get = async (path) => (await call("GET", path)).json();
 
 function signIn(token) {
-  if (!/^[!-~]+$/.test(token)) return signOut("That is not a token.");
+  if (!/^[ -~]+$/.test(token)) return signOut("That is not a token.");
   sessionStorage[TOKEN] = token;
   refresh().then(refreshReports);
 }
@@ -49,10 +49,10 @@ function setPulse(text, tone) {
 
 async function refresh() {
   if (!sessionStorage[TOKEN]) return;
-  const turn = ++asked;
+  const turn = ++asked, only = chosen == null ? "" : `&model=${encodeURIComponent(chosen)}`;
   let answers;
   try {
-    answers = await Promise.all(["status", "experiments?timeline=true", "events?count=200"].map(get));
+    answers = await Promise.all(["status", `experiments?timeline=true${only}`, "events?count=200"].map(get));
   } catch {
     if (sessionStorage[TOKEN]) setPulse("no answer from the gateway", "bad");
     return;
@@ -184,7 +184,7 @@ byId("main").onclick = ({ target }) => {
   if (report) act(null, () => download(report));
   if (model) {
     choose(model);
-    draw();
+    refresh();
   }
 };
 byId("entry").onsubmit = (event) => {

@@ -14,8 +14,10 @@ const ROLLOUT_TONES = { probing: "info", running: "info", complete: "good", "rol
 const isRate = (difference) => ["errors", "missed"].includes(difference.measure);
 
 export function verdict(report) {
-  const { shadow } = report;
+  const { shadow, rollout } = report;
   return [
+    rollout?.state === "rolled back" &&
+      h("p", { class: "headline" }, pill("Rolled back", "bad"), h("span", {}, `${rollout.reason}.`)),
     report.comparisons.map(comparison),
     shadow && [
       h("h3", {}, `Shadow on ${shadow.arm}: ${number(shadow.pairs)} pairs, ${number(shadow.errors)} copies failed`),
@@ -64,7 +66,7 @@ function rollout({ canary, state, step, steps, reason, probe }, waitingFor) {
   return [
     h("h3", {}, `Rollout of ${canary}`, pill(state, ROLLOUT_TONES[state])),
     h("ol", { class: "steps" }, stage("Checks", -1), steps.map((share, index) => stage(`${share}%`, index))),
-    h("p", { class: state === "rolled back" ? "bad" : null }, h("b", {}, reason ? "Why: " : "Now: "), `${detail}.`),
+    state !== "rolled back" && h("p", {}, h("b", {}, reason ? "Why: " : "Now: "), `${detail}.`),
     probe && h("p", { class: "muted" }, `Output parity: ${probe.outcome} at ${clock(probe.at)}.`),
   ];
 }

@@ -2,8 +2,8 @@
 
 import json
 import re
-import subprocess
 from contextlib import ExitStack
+from subprocess import PIPE, Popen
 
 import psutil
 from typer.testing import CliRunner
@@ -88,7 +88,7 @@ def test_one_replica_steps_a_rollout_and_another_takes_over_when_it_is_killed(tm
 
 
 def test_the_demo_runs_a_rollout_and_leaves_nothing_behind():
-    with subprocess.Popen([*GATEWAY, "demo", "--duration", "60"], stdout=subprocess.PIPE, text=True) as demo:
+    with Popen([*GATEWAY, "demo", "--duration", "60"], stdout=PIPE, stderr=PIPE, text=True) as demo:
         lines = []
         for line in demo.stdout:
             lines.append(line)
@@ -96,6 +96,7 @@ def test_the_demo_runs_a_rollout_and_leaves_nothing_behind():
                 break
         children = psutil.Process(demo.pid).children(recursive=True)
         demo.terminate()
+        assert demo.communicate()[1] == ""
     assert demo.returncode == 0 and lines[0].startswith("Simulated:") and "step 1 of" in lines[-1]
     assert any(line.startswith("Dashboard: http://127.0.0.1:") for line in lines)
     assert len(children) >= 3

@@ -46,6 +46,18 @@ async def test_the_later_of_an_operator_and_the_config_wins(serve, vendors):
     assert await reloaded() is None
 
 
+async def test_a_request_from_before_a_change_is_charted_but_not_judged(serve, vendors):
+    rig = await serve({"backends": vendors, "split": {"rocm": 1}})
+    set_faults(vendors[1], hang=True)
+    early = asyncio.create_task(served_by(rig))
+    await until(lambda: rig.backend("red").in_flight)
+    await admin(rig, SPLIT, {"split": {"cuda": 1}}, "PUT")
+    set_faults(vendors[1])
+    assert await early == "red"
+    report = await report_when(rig, lambda report: any("rocm" in moment["arms"] for moment in report["timeline"]))
+    assert report["arms"]["rocm"]["requests"] == 0
+
+
 async def test_a_bad_split_is_refused_and_changes_nothing(serve, vendors):
     rig = await serve({"backends": vendors, "split": {"cuda": 1}})
     for split, cause in ({"amd": 1}, "It has: cuda, rocm"), ({"cuda": -1}, "split.cuda"), ({}, "above 0"):
@@ -103,8 +115,19 @@ async def test_a_drain_or_a_request_that_no_arm_can_answer_is_no_error(serve, ve
     assert [arm["errors"] for arm in report["arms"].values()] == [0, 0]
 
 
+async def test_a_client_that_gives_up_past_the_slo_is_a_miss(serve, vendors):
+    rig = await serve({"backends": vendors, "split": {"rocm": 1}, "slo": {"ttft_ms": 200}})
+    set_faults(vendors[1], hang=True)
+    _, client = await rig.begin(stream=True)
+    await until(lambda: rig.backend("red").in_flight)
+    await asyncio.sleep(0.25)
+    client.close()
+    report = await report_when(rig, lambda report: report["arms"]["rocm"]["attainment"] == 0)
+    assert report["arms"]["rocm"]["errors"] == 0
+
+
 async def test_vendors_are_compared_without_a_split_and_one_arm_is_not(serve, vendors):
-    alone = {"backends": [vendors[0], vendors[1] | {"fallback": True}], "aliases": []}
+    alone = {"backends": [vendors[0], vendors[1] | {"fallback": True}]}
     rig = await serve({"backends": vendors}, models={"alone": alone})
     assert (await rig.fetch("/v1/embeddings", {"model": "llama", "input": "text"})).status == 200
     report = await report_when(rig, has_requests(1))
