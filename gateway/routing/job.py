@@ -58,6 +58,7 @@ class Job:
     _work_s: float  # the engine time that it needs; known only if it waits
     _lane: "Lane | None" = None
     _started_at: float
+    _fresh: float  # the tokens that the lane must prefill
     _ticket_s: float  # the lane's `work_s` with this job's prefill
     _due_at: float  # when that prefill should be over
     _first_at: float

@@ -1,6 +1,7 @@
 """What routing knows of one replica: the work on it, its speed, and how much more it can take."""
 
 import math
+from itertools import islice
 from typing import NamedTuple
 
 from engines.load import EngineLoad
@@ -12,6 +13,7 @@ from gateway.routing.speed import Speed, Terms
 SETTLED = 8  # samples, after which a speed is believed
 UTILIZATION_S = 4.0  # how far back the share of time spent on prefill looks
 METRICS_LAST_S = 5.0
+MAX_REBOOKED = 128  # jobs behind a cancelled one
 WATCH_S, WATCH_CHUNKS = 1.0, 4  # the least of a stream that is worth timing
 
 
@@ -28,13 +30,13 @@ class Snapshot(NamedTuple):
 class Lane(Cache):
     # Past 30 attributes, CPython reads those in slots faster.
     __slots__ = (
-        *("_heard_at", "_last_load", "outsider_context", "_surveyed_at", "_surveyed_work_s", "_unexplained"),
-        *("allowed_batch", "batch", "ceiling", "chunk_tokens", "context", "context_limit", "context_s", "free_at"),
-        *("kv_tokens", "measured", "number", "outsiders", "own_work_limit_s", "pair_s", "pairs", "peer_claims"),
-        *("peer_context", "peer_jobs", "peer_work_limit_s", "prefilling", "queues", "replica", "request_s"),
-        *("sample_at", "sequence_s", "speed", "step_s", "streams", "stretch", "token_s", "tokens", "trusted"),
-        *("_watched", "step_bound_s", "turn", "utilization", "weight", "work_s"),
-    )
+        "_heard_at", "_last_load", "_surveyed_at", "_surveyed_work_s", "_unexplained", "_watched", "allowed_batch",
+        "batch", "ceiling", "chunk_tokens", "context", "context_limit", "context_s", "free_at", "kv_tokens",
+        "measured", "number", "outsider_context", "outsiders", "own_work_limit_s", "pair_s", "pairs", "peer_claims",
+        "peer_context", "peer_jobs", "peer_work_limit_s", "prefilling", "queues", "replica", "request_s", "sample_at",
+        "sequence_s", "speed", "step_bound_s", "step_s", "streams", "stretch", "token_s", "tokens", "trusted", "turn",
+        "utilization", "weight", "work_s",
+    )  # fmt: skip
 
     def __init__(self, replica: Replica, number: int, now: float) -> None:
         super().__init__()
@@ -103,14 +105,14 @@ class Lane(Cache):
         self.batch += 1.0
         self.context += job._tokens + 0.5 * job._output
         since = self._snapshot(now, self.backlog_s(now)) if timed else None
-        fresh = job._tokens * (1.0 - cached)
+        job._fresh = fresh = job._tokens * (1.0 - cached)
         self.add_prefill(fresh, fresh * (job._tokens - 0.5 * fresh), now)
-        job._ticket_s = self.work_s
+        job._ticket_s, job._due_at = self.work_s, self.free_at
         if since:
             job._timed = since, self._snapshot(now, 0.0)
             self.weight = self.weight or 1.0  # it has had its probe
         if job.streaming:
-            job._started_at, job._due_at = now, self.free_at
+            job._started_at = now
             self.prefilling[job] = None
 
     def prefilled(self, job: Job, now: float) -> None:
@@ -129,6 +131,8 @@ class Lane(Cache):
             if usage:
                 self._learn_from_answer(job, job._timed[0], min(usage.tokens_out, job.max_tokens or math.inf), now)
             job._timed = None
+        if not usage and job._due_at > now and job not in self.streams:
+            self._refund(job, now)
         if job.streaming:
             self.streams.pop(job, None)
             self.prefilling.pop(job, None)
@@ -165,9 +169,8 @@ class Lane(Cache):
             lateness = max(1.0, waited_s / (2 * expected_s + 0.25))
         samples = self.speed.samples
         novelty = self.replica.in_flight / (1 + samples) if samples < SETTLED else 0.0
-        self.weight = (
-            self.stretch * lateness**2 * (1 + novelty) / (1 - 0.9 * min(1.0, self._last_load.kv_usage or 0.0) ** 8)
-        )
+        kv_pressure = 1 / (1 - 0.9 * min(1.0, self._last_load.kv_usage or 0.0) ** 8)
+        self.weight = self.stretch * lateness**2 * (1 + novelty) * kv_pressure
         self.trusted = samples >= SETTLED or waited_s > 2 * hold_s
         self.queues = waited_s > hold_s + self.request_s and self._last_load.waiting != 0
 
@@ -195,6 +198,18 @@ class Lane(Cache):
             self.allowed_batch = math.inf
         self.set_ceiling()
 
+    def _refund(self, job: Job, now: float) -> None:
+        """A huge prompt that was cancelled or rejected must not keep the lane booked."""
+        pairs = job._fresh * (job._tokens - 0.5 * job._fresh)
+        prefill_s = job._fresh * self.token_s + pairs * self.pair_s
+        undone_s = min(prefill_s, job._due_at - now)
+        if undone_s > 0:
+            self.add_prefill(-job._fresh * undone_s / prefill_s, -pairs * undone_s / prefill_s, now)
+            for later in islice(reversed(self.prefilling), MAX_REBOOKED):
+                if later._ticket_s > job._ticket_s:
+                    later._ticket_s -= undone_s
+                    later._due_at = max(later._started_at, later._due_at - undone_s)
+
     def _watch_stream(self, now: float) -> None:
         """A long answer must not have to end before it tells us anything."""
         if self._watched and self._watched[0] in self.streams:
@@ -216,7 +231,7 @@ class Lane(Cache):
             self.chunk_tokens += 0.2 * (output / job.chunks - self.chunk_tokens)
 
     def _snapshot(self, now: float, backlog_s: float) -> Snapshot:
-        pairs_per_token = self.pairs / (self.tokens + 1)
+        pairs_per_token = max(0.0, self.pairs) / (abs(self.tokens) + 1)
         undone = backlog_s / (self.token_s + self.pair_s * pairs_per_token)
         return Snapshot(now, self.batch, self.context, self.tokens - undone, self.pairs - undone * pairs_per_token)
 

@@ -46,7 +46,7 @@ class Peers:
         shares = {}
         for name, lane in lanes.items():
             tokens, pairs = self._told.get(name, (lane.tokens, lane.pairs))
-            if lane.replica.in_flight or lane.tokens > tokens:
+            if lane.replica.in_flight or lane.tokens != tokens:
                 context = lane.context - lane.peer_context - lane.outsider_context
                 spare_s = lane.own_work_limit_s - lane.work_s
                 shares[name] = Share(lane.replica.in_flight, context, lane.tokens - tokens, lane.pairs - pairs, spare_s)

@@ -119,6 +119,17 @@ def test_waiting_ends_on_time_on_cancel_and_when_the_fleet_goes():
     assert {job.refusal for job in recent} == {Refusal.NO_BACKEND}
 
 
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_huge_prompt_that_the_engine_rejects_leaves_no_debt(streaming):
+    busy, rejecting = replica("busy"), replica("rejecting")
+    scheduler = scheduler_of(busy, rejecting)
+    places(scheduler, 20, only=busy)
+    earlier = submit(scheduler, only=rejecting, prompt=text(2000), streaming=True)
+    scheduler.finish(submit(scheduler, only=rejecting, prompt=bytes(10_000_000), streaming=streaming), None, 0.01)
+    scheduler.first_output(earlier, 0.02)
+    assert submit(scheduler, 0.02).ran_on == "rejecting"
+
+
 def test_an_engine_that_reports_a_queue_gets_little_more():
     only = replica("a")
     scheduler = scheduler_of(only)
