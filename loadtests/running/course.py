@@ -16,7 +16,7 @@ from loadtests.running.meter import Sample
 from loadtests.workloads.prompts import Prompts
 from loadtests.workloads.request import Conversation
 
-STREAM_SPACING_S = 0.001  # opening hundreds of connections at once would time our own queue
+STREAMS_AT_ONCE, STREAM_SPACING_S = 32, 0.001  # opening hundreds of connections at once would time our own queue
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -83,7 +83,8 @@ class Course:
         return max(0.0, self._last_end - self.opens)
 
     def start_of(self, stream: int) -> float:
-        return stream * max(STREAM_SPACING_S, self.load.ramp_s / (self.load.concurrency or 1))
+        spaced_s = max(0, stream + 1 - STREAMS_AT_ONCE) * STREAM_SPACING_S
+        return max(spaced_s, stream * self.load.ramp_s / (self.load.concurrency or 1))
 
     def stream(self, number: int) -> Iterator[Call]:
         """The calls of one closed-loop stream, each made after the answer to the one before."""
