@@ -4,7 +4,7 @@ TTFT runs from a request's start to its first output (`engines.protocol.Choice.h
 end-to-end latency to its last.
 """
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 
 def time_per_output_token(first_output: float, last_output: float, output_tokens: int) -> float | None:
@@ -31,8 +31,8 @@ class Slo(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    ttft_ms: PositiveFloat | None = None
-    tpot_ms: PositiveFloat | None = None
+    ttft_ms: PositiveFloat | None = Field(None, description="The longest time to the first token.")
+    tpot_ms: PositiveFloat | None = Field(None, description="The longest mean time per output token.")
 
     def strain(self, ttft_s: float | None, tpot_s: float | None) -> float:
         """The largest share of a limit that a request used. A measure that it lacks is not held against it."""

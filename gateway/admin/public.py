@@ -3,12 +3,11 @@
 from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.access.guard import is_loopback
 from gateway.admin.replies import headers_of, json_response
 from gateway.fleet.model import Model
-from gateway.observe.metrics import render
+from gateway.observe.metrics import CONTENT_TYPE, render
 
 if TYPE_CHECKING:
     from gateway.worker import Worker
@@ -45,7 +44,7 @@ def public_routes(worker: "Worker") -> APIRouter:
         if not (request.client and is_loopback(request.client.host)):
             worker.guard.authenticate(headers_of(request))
         page = await render(worker.ledger, worker.census.models(this_host_only=True))
-        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(page, media_type=CONTENT_TYPE)
 
     return routes
 

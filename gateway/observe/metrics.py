@@ -1,23 +1,25 @@
-"""The Prometheus page."""
+"""The Prometheus page.
+
+It is written here, a slice at a time: prometheus-client writes a page in one go, and for a large fleet that
+stalls streams, even from a thread.
+"""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
 
 import msgspec
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from gateway.fleet.status import ModelStatus
 from gateway.observe.counts import BOUNDS_S, Key, Labels, Ledger
 
-BACKEND = ("model", "backend", "vendor")
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SLICE = 1000  # lines, or totals, between two turns of the event loop
 _COUNTERS = {
-    "requests": ("gateway_requests", "Requests that have ended. 499 means that the client left.", ("status",)),
-    "failures": ("gateway_backend_failures", "Attempts that a backend failed, rescued elsewhere or not.", ()),
-    "tokens": ("gateway_tokens", "Tokens, as the engines counted them.", ("kind",)),
+    "requests": ("gateway_requests_total", "Requests that have ended. 499 means that the client left.", "status"),
+    "failures": ("gateway_backend_failures_total", "Attempts that a backend failed, rescued or not.", ""),
+    "tokens": ("gateway_tokens_total", "Tokens, as the engines counted them.", "kind"),
 }
 _HISTOGRAMS = {
     "duration": ("gateway_request_duration_seconds", "End-to-end latency of answered requests."),
@@ -50,59 +52,67 @@ _BACKEND = {
     "in_flight": ("gateway_in_flight", "Requests that the backend has from this gateway."),
     "crashes": ("gateway_engine_crashes_total", "Crashes of a launched engine."),
 }
+_QUEUE = {"queued": ("gateway_queue_depth", "Requests that wait in this gateway for a backend.")}
+_BOUNDS = (*(str(float(bound)) for bound in BOUNDS_S), "+Inf")
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
-
-class _Page(NamedTuple):
-    totals: dict[str, float]
-    models: dict[str, ModelStatus]
-
-    def collect(self) -> Iterator[Metric]:
-        yield from self._traffic()
-        backends = [((name, b.name, b.vendor or ""), b) for name, model in self.models.items() for b in model.backends]
-        yield from _readings(_BACKEND, BACKEND, backends)
-        yield from _readings(_LOAD, BACKEND, [(labels, b.load) for labels, b in backends if b.load])
-        gpus = [((*labels, str(gpu.index)), gpu) for labels, b in backends for gpu in b.gpus]
-        yield from _readings(_GPU, (*BACKEND, "gpu"), gpus)
-        queue = {"queued": ("gateway_queue_depth", "Requests that wait in this gateway for a backend.")}
-        yield from _readings(queue, ("model",), [((name,), model) for name, model in self.models.items()])
-
-    def _traffic(self) -> Iterator[Metric]:
-        parts: defaultdict[str, defaultdict[Labels, dict[int | str, float]]] = defaultdict(lambda: defaultdict(dict))
-        for name, model in self.models.items():  # a series that starts at zero lets `rate` see the first request
-            for backend in model.backends:
-                labels = (name, backend.name, backend.vendor or "")
-                parts["requests"][labels][200] = parts["failures"][labels][""] = 0
-        for key, total in self.totals.items():
-            labels, measure, part = msgspec.json.decode(key, type=Key)
-            parts[measure][labels][part] = total
-        for measure, (name, meaning, extra) in _COUNTERS.items():
-            counter = CounterMetricFamily(name, meaning, labels=(*BACKEND, *extra))
-            for labels, totals in parts[measure].items():
-                for part, total in totals.items():
-                    counter.add_metric((*labels, str(part)) if extra else labels, total)
-            yield counter
-        bounds = (*(str(float(bound)) for bound in BOUNDS_S), "+Inf")
-        for measure, (name, meaning) in _HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(name, meaning, labels=BACKEND)
-            for labels, totals in parts[measure].items():
-                counts = accumulate(totals.get(index, 0) for index in range(len(bounds)))
-                histogram.add_metric(labels, list(zip(bounds, counts, strict=True)), totals.get(len(bounds), 0))
-            yield histogram
-
-
-def _readings(
-    table: dict[str, tuple[str, str]], label_names: tuple[str, ...], rows: Iterable[tuple[tuple[str, ...], object]]
-) -> Iterator[Metric]:
-    """A value that is missing has no sample."""
-    for attribute, (name, meaning) in table.items():
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(name, meaning, labels=label_names)
-        for labels, source in rows:
-            if (value := getattr(source, attribute)) is not None:
-                family.add_metric(labels, float(value))
-        yield family
+Totals = defaultdict[str, defaultdict[Labels, dict[int | str, float]]]  # by measure, backend and part
 
 
 async def render(ledger: Ledger, models: dict[str, ModelStatus]) -> bytes:
-    """In a thread, since a large fleet's page takes long enough to stall streams."""
-    return await asyncio.to_thread(generate_latest, _Page(await ledger.tally.totals(), models))
+    totals: Totals = defaultdict(lambda: defaultdict(dict))
+    for name, model in models.items():  # a series that starts at zero lets `rate` see the first request
+        for backend in model.backends:
+            labels = (name, backend.name, backend.vendor or "")
+            totals["requests"][labels][200] = totals["failures"][labels][""] = 0
+    for count, (key, total) in enumerate((await ledger.tally.totals()).items(), 1):
+        labels, measure, part = msgspec.json.decode(key, type=Key)
+        totals[measure][labels][part] = total
+        if count % SLICE == 0:
+            await asyncio.sleep(0)
+    lines, page = chain(_traffic(totals), _state(models)), []
+    while text := "".join(islice(lines, SLICE)):
+        page.append(text.encode())
+        await asyncio.sleep(0)
+    return b"".join(page)
+
+
+def _traffic(totals: Totals) -> Iterator[str]:
+    for measure, (name, meaning, part_label) in _COUNTERS.items():
+        yield _heading(name, meaning, "counter")
+        for backend, parts in totals[measure].items():
+            for part, total in parts.items():
+                yield f"{name}{{{_labels(*backend, **{part_label: part} if part_label else {})}}} {float(total)}\n"
+    for measure, (name, meaning) in _HISTOGRAMS.items():
+        yield _heading(name, meaning, "histogram")
+        for backend, parts in totals[measure].items():
+            labels, counts = _labels(*backend), list(accumulate(parts.get(at, 0.0) for at in range(len(_BOUNDS))))
+            for bound, count in zip(_BOUNDS, counts, strict=True):
+                yield f'{name}_bucket{{{labels},le="{bound}"}} {count}\n'
+            yield f"{name}_count{{{labels}}} {counts[-1]}\n{name}_sum{{{labels}}} {parts.get(len(_BOUNDS), 0.0)}\n"
+
+
+def _state(models: dict[str, ModelStatus]) -> Iterator[str]:
+    backends = [((name, b.name, b.vendor or ""), b) for name, model in models.items() for b in model.backends]
+    yield from _readings(_BACKEND, [(_labels(*at), backend) for at, backend in backends])
+    yield from _readings(_LOAD, [(_labels(*at), backend.load) for at, backend in backends if backend.load])
+    yield from _readings(_GPU, [(_labels(*at, gpu=gpu.index), gpu) for at, backend in backends for gpu in backend.gpus])
+    yield from _readings(_QUEUE, [(f'model="{name.translate(_ESCAPES)}"', model) for name, model in models.items()])
+
+
+def _readings(table: dict[str, tuple[str, str]], rows: Sequence[tuple[str, object]]) -> Iterator[str]:
+    """A value that is missing has no sample."""
+    for attribute, (name, meaning) in table.items():
+        yield _heading(name, meaning, "counter" if name.endswith("_total") else "gauge")
+        for labels, source in rows:
+            if (value := getattr(source, attribute)) is not None:
+                yield f"{name}{{{labels}}} {float(value)}\n"
+
+
+def _heading(name: str, meaning: str, kind: str) -> str:
+    return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
+
+
+def _labels(model: str, backend: str, vendor: str, **more: object) -> str:
+    labels = {"backend": backend, **more, "model": model, "vendor": vendor}
+    return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in sorted(labels.items()))

@@ -6,6 +6,7 @@ Each is found on PATH. Install each peer in an environment of its own, since the
 import asyncio
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from engines.launch.tether import tethered
 from engines.ports import free_port
 
 MODEL = "llama"
+ADMIN_TOKEN = secrets.token_urlsafe()
 START_TIMEOUT_S = 120.0
 _QUIET = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -118,7 +120,7 @@ def serving(recipe: Recipe, engines: Sequence[str] = (), *, core: int | None = N
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         command = [*(["taskset", "-c", str(core)] if core is not None else []), *recipe(port, engines, Path(folder))]
-        env = os.environ | _QUIET | {"GATEWAY_STATE_DIR": folder}
+        env = os.environ | _QUIET | {"GATEWAY_STATE_DIR": folder, "GATEWAY_ADMIN_TOKEN": ADMIN_TOKEN}
         with subprocess.Popen(tethered(command), env=env, stdout=log, stderr=log) as keeper:
             server = Server(f"http://127.0.0.1:{port}", keeper)
             try:

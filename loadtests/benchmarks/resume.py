@@ -56,7 +56,12 @@ class Wire:
 
 
 async def answer(client: Client, prompt: str, stop: list[str] | None) -> tuple[str, Any]:
-    ask = {"model": peers.MODEL, "messages": [{"role": "user", "content": prompt}], "stop": stop, "temperature": 0}
+    ask: dict[str, object] = {
+        "model": peers.MODEL,
+        "messages": [{"role": "user", "content": prompt}],
+        "stop": stop,
+        "temperature": 0,
+    }
     ask |= {"max_tokens": MAX_TOKENS, "stream": True, "stream_options": {"include_usage": True}}
     reply = await client.fetch("POST", "/v1/chat/completions", msgspec.json.encode(ask), timeout_s=120)
     payloads = [sse.payload(event) for event in sse.EventSplitter().feed(reply.body)]

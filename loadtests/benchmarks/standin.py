@@ -115,6 +115,8 @@ class Standin(asyncio.Protocol):
             self._generate(dialect, _decode_ask(body), len(body) // BYTES_PER_PROMPT_TOKEN)
         elif page := PAGES.get(path):
             self.transport.write(_reply(page))
+        elif body:  # a proxy's cost on other endpoints does not depend on the reply's shape
+            self.transport.write(_reply(DIALECTS[CHAT].whole % (1, 2, 1)))
         else:
             self.transport.write(_reply(b'{"detail":"Not Found"}', b"404 Not Found"))
 

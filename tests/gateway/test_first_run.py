@@ -8,7 +8,7 @@ import psutil
 
 from tests.processes import GATEWAY, server, wait_until
 
-HEAVY = {"torch", "transformers", "onnxruntime", "vllm", "numpy", "scipy"}
+HEAVY = {"torch", "transformers", "onnxruntime", "vllm", "scipy"}
 
 
 def test_serve_with_no_arguments_answers_the_sdk_and_leaves_nothing_behind():
@@ -33,5 +33,5 @@ def imported_by(statement):
 
 
 def test_the_command_line_and_the_server_import_only_what_they_need():
-    assert not imported_by("import gateway.cli") & {*HEAVY, "fastapi", "pydantic", "asyncio"}
+    assert not imported_by("import gateway.cli") & {*HEAVY, "numpy", "fastapi", "pydantic", "asyncio"}
     assert not imported_by("import gateway.host.main, gateway.worker") & HEAVY

@@ -1,0 +1,23 @@
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway.observe import metrics
+from gateway.observe.counts import Ledger, observe
+from gateway.state.hub import Hub
+
+
+async def test_the_page_parses_with_awkward_names_however_it_is_sliced(monkeypatch):
+    monkeypatch.setattr(metrics, "SLICE", 2)
+    ledger, model = Ledger(Hub()), 'a "model"\\\n{é}'
+    counts = ledger.counts(model, "h100", "cuda")
+    for seconds in 0.01, 0.3, 999:
+        counts.statuses[200] += 1
+        observe(counts.duration, seconds)
+    page = (await metrics.render(ledger, {})).decode()
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    values = {
+        (sample.name.removeprefix("gateway_request"), sample.labels.get("le")): sample.value for sample in samples
+    }
+    assert {sample.labels["model"] for sample in samples} == {model}
+    assert [values["_duration_seconds_bucket", le] for le in ("0.005", "0.01", "320.0", "+Inf")] == [0, 1, 2, 3]
+    assert values["s_total", None] == values["_duration_seconds_count", None] == 3
+    assert round(values["_duration_seconds_sum", None], 2) == 999.31
