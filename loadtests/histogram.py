@@ -8,7 +8,6 @@ from itertools import accumulate
 from statistics import stdev
 
 import msgspec
-from scipy.special import bdtrik, stdtrit
 
 BUCKETS_PER_E = 500  # a value is kept to within 0.1%
 SMALLEST = 1e-6
@@ -91,6 +90,8 @@ def to_ms(seconds: float | None) -> float | None:
 
 
 def t_factor(samples: int, tail: float = TAIL) -> float:
+    from scipy.special import stdtrit  # late, since the gateway process uses this module without intervals
+
     return float(stdtrit(samples - 1, 1 - tail))
 
 
@@ -99,6 +100,8 @@ def _interval(whole: Histogram, blocks: list[Histogram], share: float) -> tuple[
 
     Queueing makes neighbouring requests alike, so they tell less than independent ones would.
     """
+    from scipy.special import bdtrik
+
     count = len(whole)
     low = 0 if (1 - share) ** count > TAIL else max(1, math.floor(bdtrik(TAIL, count, share)) + 1)
     high = count + 1 if share**count > TAIL else min(count, math.ceil(bdtrik(1 - TAIL, count, share)) + 1)

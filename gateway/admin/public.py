@@ -35,7 +35,7 @@ def public_routes(worker: "Worker") -> APIRouter:
     @routes.get("/ready", tags=["operations"])
     async def ready() -> Response:
         """At least one model has a backend that takes traffic."""
-        is_ready = any(backend.available for model in worker.fleet.models.values() for backend in model.backends)
+        is_ready = any(b.available and not b.starting for model in worker.fleet.models.values() for b in model.backends)
         return json_response({"status": "ready" if is_ready else "no backend is available"}, 200 if is_ready else 503)
 
     @routes.get("/metrics", tags=["operations"])
@@ -43,7 +43,8 @@ def public_routes(worker: "Worker") -> APIRouter:
         """Prometheus metrics. Another machine needs a key or the admin token, unless auth is off."""
         if not (request.client and is_loopback(request.client.host)):
             worker.guard.authenticate(headers_of(request))
-        page = await render(worker.ledger, worker.census.models(this_host_only=True))
+        courses = {model.name: experiment.course for model, experiment in worker.experiments.live.items()}
+        page = await render(worker.ledger, worker.census.models(this_host_only=True), courses)
         return Response(page, media_type=CONTENT_TYPE)
 
     return routes

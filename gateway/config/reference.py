@@ -12,6 +12,7 @@ from gateway.config.loader import sections_in
 from gateway.config.models import Config
 
 HEADING = "## Reference\n"
+_MEMBERS: dict[object, str] = {list: "[]", dict: ".NAME"}
 
 
 def reference() -> str:
@@ -27,7 +28,7 @@ def _tables(section: type[BaseModel], path: str) -> Iterator[str]:
         yield f"| `{name}` | {_default(field)} | {meaning} |\n"
     for name, field in fields:
         for inner in sections_in(field.annotation):
-            each = {list: "[]", dict: ".NAME"}.get(get_origin(field.annotation) or object, "")
+            each = _MEMBERS.get(get_origin(field.annotation), "")
             yield from _tables(inner, f"{path}.{name}{each}".lstrip("."))
 
 

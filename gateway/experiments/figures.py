@@ -5,16 +5,16 @@ So each sum is kept twice, by cohort (a fixed set of sessions) and by period, an
 between those groups gives the uncertainty. A stratum is a class of requests of like length.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, compress
-from math import exp, floor, log
+from itertools import compress
+from math import floor, log
 from operator import add, not_
 
 import msgspec
 from msgspec import field
 
+from loadtests.histogram import BUCKETS_PER_E, Histogram, to_ms
 from loadtests.measures import Slo
 
 GROUPS = 32  # cohorts, and the most periods
@@ -193,16 +193,10 @@ class Evidence(msgspec.Struct):
 
 
 def percentiles_ms(measures: Iterable[Measure], shares: Iterable[float]) -> list[float | None]:
-    """By nearest rank, as the load tester's."""
-    counts: Counter[int] = Counter()
+    whole = Histogram()
     for measure in measures:
-        counts.update(measure.histogram)
-    values = sorted(counts)
-    reach = list(accumulate(counts[value] for value in values))
-    return [
-        round(1000 * exp(values[bisect_left(reach, share * reach[-1] - 1e-9)] / PER_E), 3) if values else None
-        for share in shares
-    ]
+        whole.counts.update({value * BUCKETS_PER_E // PER_E: count for value, count in measure.histogram.items()})
+    return [to_ms(whole.quantile(share)) for share in shares]
 
 
 def _add(cells: Cells, key: int, count: int, total: int) -> None:

@@ -11,6 +11,7 @@ from itertools import accumulate, chain, islice
 
 import msgspec
 
+from gateway.experiments.course import Course
 from gateway.fleet.status import ModelStatus
 from gateway.observe.counts import BOUNDS_S, Key, Labels, Ledger
 
@@ -59,7 +60,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 Totals = defaultdict[str, defaultdict[Labels, dict[int | str, float]]]  # by measure, backend and part
 
 
-async def render(ledger: Ledger, models: dict[str, ModelStatus]) -> bytes:
+async def render(ledger: Ledger, models: dict[str, ModelStatus], courses: dict[str, Course]) -> bytes:
     totals: Totals = defaultdict(lambda: defaultdict(dict))
     for name, model in models.items():  # a series that starts at zero lets `rate` see the first request
         for backend in model.backends:
@@ -70,7 +71,7 @@ async def render(ledger: Ledger, models: dict[str, ModelStatus]) -> bytes:
         totals[measure][labels][part] = total
         if count % SLICE == 0:
             await asyncio.sleep(0)
-    lines, page = chain(_traffic(totals), _state(models)), []
+    lines, page = chain(_traffic(totals), _state(models), _experiments(courses)), []
     while text := "".join(islice(lines, SLICE)):
         page.append(text.encode())
         await asyncio.sleep(0)
@@ -82,11 +83,12 @@ def _traffic(totals: Totals) -> Iterator[str]:
         yield _heading(name, meaning, "counter")
         for backend, parts in totals[measure].items():
             for part, total in parts.items():
-                yield f"{name}{{{_labels(*backend, **{part_label: part} if part_label else {})}}} {float(total)}\n"
+                labels = _labels(backend, **{part_label: part}) if part_label else _labels(backend)
+                yield f"{name}{{{labels}}} {float(total)}\n"
     for measure, (name, meaning) in _HISTOGRAMS.items():
         yield _heading(name, meaning, "histogram")
         for backend, parts in totals[measure].items():
-            labels, counts = _labels(*backend), list(accumulate(parts.get(at, 0.0) for at in range(len(_BOUNDS))))
+            labels, counts = _labels(backend), list(accumulate(parts.get(at, 0.0) for at in range(len(_BOUNDS))))
             for bound, count in zip(_BOUNDS, counts, strict=True):
                 yield f'{name}_bucket{{{labels},le="{bound}"}} {count}\n'
             yield f"{name}_count{{{labels}}} {counts[-1]}\n{name}_sum{{{labels}}} {parts.get(len(_BOUNDS), 0.0)}\n"
@@ -94,10 +96,21 @@ def _traffic(totals: Totals) -> Iterator[str]:
 
 def _state(models: dict[str, ModelStatus]) -> Iterator[str]:
     backends = [((name, b.name, b.vendor or ""), b) for name, model in models.items() for b in model.backends]
-    yield from _readings(_BACKEND, [(_labels(*at), backend) for at, backend in backends])
-    yield from _readings(_LOAD, [(_labels(*at), backend.load) for at, backend in backends if backend.load])
-    yield from _readings(_GPU, [(_labels(*at, gpu=gpu.index), gpu) for at, backend in backends for gpu in backend.gpus])
-    yield from _readings(_QUEUE, [(f'model="{name.translate(_ESCAPES)}"', model) for name, model in models.items()])
+    yield from _readings(_BACKEND, [(_labels(at), backend) for at, backend in backends])
+    yield from _readings(_LOAD, [(_labels(at), backend.load) for at, backend in backends if backend.load])
+    yield from _readings(_GPU, [(_labels(at, gpu=gpu.index), gpu) for at, backend in backends for gpu in backend.gpus])
+    yield from _readings(_QUEUE, [(_listed(model=name), model) for name, model in models.items()])
+
+
+def _experiments(courses: dict[str, Course]) -> Iterator[str]:
+    yield _heading("gateway_split_share_ratio", "The share of traffic that a split gives the arm.", "gauge")
+    for model, course in courses.items():
+        for arm, percent in course.shares.items():
+            yield f"gateway_split_share_ratio{{{_listed(model=model, arm=arm)}}} {percent / 100}\n"
+    yield _heading("gateway_rollout_state", "1 for the state that the model's rollout is in.", "gauge")
+    for model, course in courses.items():
+        if course.rollout:
+            yield f"gateway_rollout_state{{{_listed(model=model, state=course.rollout.state)}}} 1.0\n"
 
 
 def _readings(table: dict[str, tuple[str, str]], rows: Sequence[tuple[str, object]]) -> Iterator[str]:
@@ -113,6 +126,9 @@ def _heading(name: str, meaning: str, kind: str) -> str:
     return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
 
 
-def _labels(model: str, backend: str, vendor: str, **more: object) -> str:
-    labels = {"backend": backend, **more, "model": model, "vendor": vendor}
+def _labels(backend: Labels, /, **more: object) -> str:
+    return _listed(model=backend[0], backend=backend[1], vendor=backend[2], **more)
+
+
+def _listed(**labels: object) -> str:
     return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in sorted(labels.items()))
