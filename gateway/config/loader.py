@@ -56,8 +56,10 @@ def load_config(path: Path) -> Config:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        at_tab = mark and b"\t" in b"".join(text.splitlines()[mark.line : mark.line + 1])
-        hint = "; indent with spaces, not tabs" if at_tab else ""
+        line = b"".join(text.splitlines()[mark.line : mark.line + 1]) if mark else b""
+        hint = "; indent with spaces, not tabs" if b"\t" in line else ""
+        if "\N{NO-BREAK SPACE}".encode() in text:
+            hint += "; the file has no-break spaces, which YAML does not take for spaces"
         raise SetupError(f"{path}:{mark.line + 1 if mark else 1}: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise SetupError(f"{path}: not readable as UTF-8 YAML: {str(error).splitlines()[0]}") from None

@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,7 +27,8 @@ def _url(url: str) -> str:
     parts = urlsplit(url)
     if parts.username or parts.password:
         raise ValueError("keep secrets out of a URL: name an environment variable instead")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]|[?#]", url):
+    is_host = re.fullmatch(r"([^.]{1,63}(\.|$))+", parts.hostname or "")
+    if parts.scheme not in ("http", "https") or not is_host or parts.port == 0 or re.search(r"[^!-~]|[?#]", url):
         raise ValueError("expected a URL such as http://gpu-a:8000")
     return url
 
@@ -40,12 +42,21 @@ def _variable(name: str) -> str:
 
 
 def _placed(path: str, info: ValidationInfo) -> str:
-    return str(Path((info.context or {}).get("folder", "."), Path(path).expanduser()).absolute())
+    expanded = os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return str(Path((info.context or {}).get("folder", "."), expanded).absolute())
 
 
 def _existing(path: str) -> str:
-    if not Path(path).is_file():
-        raise ValueError(f"{path} is not a file")
+    if not (os.access(path, os.R_OK) and Path(path).is_file()):
+        raise ValueError(f"{path} is not a file that can be read")
+    return path
+
+
+def _authority(path: str) -> str:
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError:
+        raise ValueError(f"{path} holds no certificate in PEM") from None
     return path
 
 
@@ -65,6 +76,7 @@ Url = Annotated[str, AfterValidator(_url)]
 Variable = Annotated[str, AfterValidator(_variable)]
 NewFile = Annotated[str, AfterValidator(_placed)]
 File = Annotated[NewFile, AfterValidator(_existing)]
+Authority = Annotated[File, AfterValidator(_authority)]
 
 
 class Section(BaseModel):
@@ -76,7 +88,7 @@ class BackendConfig(EngineSpec):
     url: Url | None = Field(None, description="An engine that is already running, with or without `/v1`.")
     served_name: str | None = Field(None, description="The engine's own name for the model, if it serves several.")
     api_key_env: Variable | None = Field(None, description="The environment variable that holds the engine's key.")
-    ca_file: File | None = Field(None, description="The authority that signed the engine's TLS certificate.")
+    ca_file: Authority | None = Field(None, description="The authority that signed the engine's TLS certificate.")
     discover: bool = Field(False, description="Make a backend of every address that the URL's host resolves to.")
     arm: Name | None = Field(None, description="The backend's side in a split. Default: its vendor.")
     fallback: bool = Field(False, description="Take traffic only when the other backends are down.")
