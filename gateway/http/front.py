@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import re
 import secrets
+from contextlib import suppress
 
 from starlette.types import ASGIApp
 
@@ -78,8 +79,10 @@ class Front:
         return self.max_body_bytes
 
     def refuse(self, request: Request, error: ApiError) -> None:
-        if not request.id:
+        if not request.id:  # it was refused by its head
             self._name(request)
+            with suppress(ApiError):
+                self._guard.check_page(request)  # so that an allowed page can read why
         self._counts.statuses[error.status] += 1
         request.refuse(error)
 

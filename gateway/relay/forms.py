@@ -1,5 +1,7 @@
 """Calls whose body is a multipart form, as audio uploads are."""
 
+import re
+from contextlib import suppress
 from email.message import Message
 from email.parser import BytesHeaderParser
 from email.utils import collapse_rfc2231_value
@@ -14,6 +16,8 @@ from gateway.relay.endpoints import Endpoint
 
 MAX_PARTS = 100
 MAX_PART_HEAD_BYTES = 4096
+MAX_PARAMETERS = 32  # of a header; reading them takes quadratic time
+_BOUNDARY = re.compile(r"[\w'()+,./:=? -]{1,200}", re.ASCII)  # RFC 2046's characters: it goes into a header
 
 
 class FormCall(Call):
@@ -22,8 +26,8 @@ class FormCall(Call):
     def __init__(self, endpoint: Endpoint, body: bytes, content_type: bytes) -> None:
         header = Message()
         header["content-type"] = content_type.decode("latin-1")
-        boundary = header.get_boundary()
-        if header.get_content_type() != "multipart/form-data" or not boundary or not boundary.isascii():
+        boundary = _parameter(header, "content-type", "boundary")
+        if header.get_content_type() != "multipart/form-data" or not _BOUNDARY.fullmatch(boundary):
             raise _invalid("it must be multipart/form-data")
         self._delimiter = b"\r\n--" + boundary.encode()
         pieces = (b"\r\n" + body).split(self._delimiter, MAX_PARTS + 1)
@@ -50,8 +54,15 @@ def _name_and_start(part: bytes) -> tuple[str, int]:
     head_end = part.find(b"\r\n\r\n", 0, MAX_PART_HEAD_BYTES)
     if head_end < 0:
         raise _invalid("a part has no headers")
-    name = BytesHeaderParser().parsebytes(part[:head_end].lstrip()).get_param("name", "", "content-disposition")
-    return collapse_rfc2231_value(name), head_end + 4
+    headers = BytesHeaderParser().parsebytes(part[:head_end].lstrip())
+    return _parameter(headers, "content-disposition", "name"), head_end + 4
+
+
+def _parameter(headers: Message, header: str, name: str) -> str:
+    if str(headers[header]).count(";") <= MAX_PARAMETERS:
+        with suppress(TypeError, ValueError):
+            return collapse_rfc2231_value(headers.get_param(name, "", header))
+    raise _invalid(f"a {header} header is malformed")
 
 
 def _invalid(problem: str) -> ApiError:

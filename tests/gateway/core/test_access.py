@@ -59,6 +59,8 @@ async def test_cors_is_an_option(serve, a):
     assert preflight.headers[b"access-control-allow-headers"] == b"authorization"
     for reply in preflight, await rig.chat(page | bearer("k"), stream=True), await rig.chat(page):
         assert reply.headers[b"access-control-allow-origin"] == b"https://page.example"
+    head_alone = post(b"{}", "origin: https://page.example")[:-2]
+    assert b"access-control-allow-origin: https://page.example" in await rig.raw(head_alone)
     assert b"access-control-allow-origin" not in (await rig.chat({"origin": "https://x.example"} | bearer("k"))).headers
 
 

@@ -37,6 +37,23 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(serve, a):
 
 
 @pytest.mark.parametrize(
+    ("parameter", "boundary", "name"),
+    [
+        ("boundary*=utf-8''b%0D%0Ax-order:%201", b"b\r\nx-order: 1", b'name="file"'),
+        ("boundary*=a; boundary*0=b", b"b", b'name="file"'),
+        ("boundary=b", b"b", b"name*=a; name*0=b"),
+        ("boundary=b", b"b", b'name="file"' + b";" * 100),
+    ],
+)
+async def test_a_form_with_odd_parameters_gets_a_400(serve, a, parameter, boundary, name):
+    part = b"--%b\r\ncontent-disposition: form-data; %b\r\n\r\nllama\r\n"
+    body = part % (boundary, b'name="model"') + part % (boundary, name) + b"--%b--\r\n" % boundary
+    message = post(body, CLOSE, f"content-type: multipart/form-data; {parameter}", path="/v1/audio/transcriptions")
+    assert (await (await serve(in_order(a))).raw(message)).startswith(b"HTTP/1.1 400")
+    assert not a.seen
+
+
+@pytest.mark.parametrize(
     "message",
     [
         post(BODY, CLOSE),
