@@ -98,6 +98,8 @@ class Connection(asyncio.Protocol):
         self.transport.write(transfer.message)
 
     def on_headers_complete(self) -> None:
+        if self.status:  # the rest of it would reach whoever uses the connection next
+            raise ReplyBroken("a second reply to one request")
         status = self.parser.get_status_code()
         if status >= 200:
             self.status = status
@@ -124,6 +126,7 @@ class Connection(asyncio.Protocol):
             transfer.message = b""
             transfer.receiver.on_head(self.status, head)
         elif not self.status:
+            self.parts.clear()  # of an interim reply
             self.head_bytes += len(data)
             if self.head_bytes > MAX_HEAD_BYTES:
                 self._fail("the reply's headers are too large")
@@ -150,13 +153,13 @@ class Connection(asyncio.Protocol):
         if self.status and self.ends_at_close and error is None:
             transfer.receiver.on_end()
         elif not self.status and not self.head_bytes and monotonic() < self.stale_until:
-            self.client.dial(transfer)
+            self.client.dial(transfer, ReplyBroken)  # if it is gone, this request may be what killed it
         else:
             transfer.receiver.on_failure(ReplyBroken("the engine closed the connection before its reply was complete"))
 
     def drop(self) -> None:
-        if self.transfer:
-            self.transfer.connection = self.transfer = None
+        if transfer := self.transfer:
+            self.transfer = transfer.connection = None
         self.transport.abort()
 
     def _fail(self, cause: str) -> None:
@@ -242,12 +245,12 @@ class Client:
         if self._closed or now - self._idle[0].idle_since > IDLE_S:
             self._idle.popleft().transport.close()
 
-    def dial(self, transfer: Transfer) -> None:
-        transfer.dialing = task = asyncio.create_task(self._connect(transfer))
+    def dial(self, transfer: Transfer, failure: type[EngineError] = EngineUnreachable) -> None:
+        transfer.dialing = task = asyncio.create_task(self._connect(transfer, failure))
         self._dialing.add(task)
         task.add_done_callback(self._dialing.discard)
 
-    async def _connect(self, transfer: Transfer) -> None:
+    async def _connect(self, transfer: Transfer, failure: type[EngineError]) -> None:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
@@ -261,7 +264,7 @@ class Client:
                 raise ConnectionResetError("closed at once")
         except OSError as error:
             transfer.dialing = None
-            transfer.receiver.on_failure(EngineUnreachable(f"cannot reach {self.url}: {str(error) or 'timed out'}"))
+            transfer.receiver.on_failure(failure(f"cannot reach {self.url}: {str(error) or 'timed out'}"))
         else:
             transfer.dialing = None
             connection.begin(transfer)

@@ -17,6 +17,8 @@ from gateway.fleet.checkpoints import identity
 from gateway.observe.counts import Counts
 from gateway.routing.job import Replica
 
+_UNASKED = "it has not answered yet"
+
 
 class Place(NamedTuple):
     """Where a backend is reached. When any of this changes, it is a new backend."""
@@ -64,7 +66,7 @@ class Backend(Replica):
         self.progressed = False  # since the watchdog last looked
         self.hung = self.draining = self.retired = False
         self.conflict: str | None = None  # why it may not serve this model
-        self.starting: str | None = "it has not answered yet"
+        self.starting: str | None = _UNASKED
         self.version: str | None = None
         self.load: EngineLoad | None = None
         self.gpus: list[GpuReading] = []
@@ -104,6 +106,11 @@ class Backend(Replica):
         if self.problem:
             return "starting" if self.problem == self.starting else "down"
         return "up"
+
+    @property
+    def awaits_first_check(self) -> bool:
+        """Which takes moments, unless the engine is ours to launch."""
+        return self.starting == _UNASKED and self.state == "starting" and not self.config.engine
 
     def failed(self, cause: str, now: float) -> None:
         was_closed = self.breaker.cause is None

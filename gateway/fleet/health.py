@@ -5,6 +5,7 @@ from time import monotonic
 
 import msgspec
 
+from engines.client import STALE_CLOSE_S
 from engines.errors import EngineError, EngineUnreachable, ReplyBroken, RequestRefused
 from engines.launch.errors import LaunchError
 from engines.launch.probe import gives_output
@@ -39,7 +40,9 @@ class Health:
                 backend.went_down(str(error))
             return
         except ReplyBroken as error:  # a busy engine is slow to answer, so only the watchdog may call it dead
-            backend.starting = backend.starting and str(error)
+            if backend.starting:
+                backend.starting = str(error)
+                backend.changed()
             return
         if was_down and not backend.hung and breaker.has_rested(monotonic()):
             breaker.close(monotonic())
@@ -66,7 +69,13 @@ class Health:
             self._model.scheduler.observe(backend, load, monotonic())
 
     async def _ask_health(self) -> None:
-        reply = await self._backend.client.fetch("GET", "/health", headers=b"", timeout_s=TIMEOUT_S)
+        asked_at = monotonic()
+        try:
+            reply = await self._backend.client.fetch("GET", "/health", headers=b"", timeout_s=TIMEOUT_S)
+        except ReplyBroken as error:
+            if monotonic() - asked_at < STALE_CLOSE_S:  # not slow but cut, as by a port forward with nothing behind it
+                raise EngineUnreachable(str(error)) from None
+            raise
         if reply.status >= 500:
             raise RequestRefused(reply.status, "its health check fails")
 
@@ -77,6 +86,8 @@ class Health:
         except RequestRefused as refusal:
             if refusal.status in (401, 403):
                 raise RequestRefused(refusal.status, "the engine refuses our key; check `api_key_env`") from None
+            if refusal.status == 429:
+                raise ReplyBroken("it is too busy to list its models") from None
             if refusal.status not in (404, 405):
                 raise
             cards = []

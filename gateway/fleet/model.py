@@ -48,7 +48,7 @@ class Model:
                     f"to mix them, give it `model: {backend.checkpoint}`"
                 )
             backend.headers = _headers(backend, foreign)
-            backend.weights = backend.identity if foreign else None
+            backend.weights = backend.identity or (reference.identity if reference else None)
             backend.available = backend.state == "up"
             backend.limit = min(
                 filter(None, (backend.config.max_concurrency, backend.breaker.limit(now))), default=None
@@ -59,6 +59,8 @@ class Model:
             for backend in self.backends:
                 doubted = backend.breaker.cause is not None and not backend.breaker.certain
                 backend.available = doubted and not (backend.draining or backend.conflict or backend.starting)
+                if backend.awaits_first_check:  # as when a reload replaces them all: requests wait in the queue
+                    backend.available, backend.limit = True, 0
         self._states = {backend: backend.state for backend in self.backends}
         sizes = (0 if "media" in backend.lacks else backend.context or 1 << 16 for backend in self.backends)
         self.media_matters_from = min(sizes, default=0)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
 
-from engines.errors import ReplyBroken
+from engines.errors import EngineError, ReplyBroken
 from engines.launch.errors import LaunchError
 from engines.launch.probe import gives_output
 from gateway.fleet.backend import Backend
@@ -15,6 +15,7 @@ from gateway.fleet.backend import Backend
 PREFILL_BYTES_PER_S = 2_000
 PREFILL_BYTES_PER_S_WHILE_ANSWERING = 20_000
 RECOVERY_TIMEOUT_S = 30.0
+PROBE_TIMEOUT_S = 3600.0
 
 
 class Watchdog:
@@ -44,7 +45,7 @@ class Watchdog:
             if self._stalled_s >= limit_s + self._prefill_allowance_s() and self._probe:
                 self._declare_hung()
             elif self._stalled_s >= limit_s / 4 and self._probe is None:
-                self._probe = asyncio.create_task(self._ask())
+                self._probe = asyncio.create_task(self._ask_until_answered())
 
     def stop(self) -> None:
         if self._probe:
@@ -61,8 +62,11 @@ class Watchdog:
         self.stop()
         backend.hung = True
         backend.went_down(cause)
-        for work in list(backend.work):
-            if work in backend.work:
+        self._fail_work(cause)
+
+    def _fail_work(self, cause: str) -> None:
+        for work in list(self._backend.work):
+            if work in self._backend.work:
                 work.on_failure(ReplyBroken(cause))
 
     async def _try_recovery(self) -> None:
@@ -70,11 +74,21 @@ class Watchdog:
             async with asyncio.timeout(RECOVERY_TIMEOUT_S):
                 await self._ask()
         except TimeoutError:
+            self._fail_work("it hangs")  # requests that are tied to it still come
             await self._restart("it hangs")
         else:
             self._backend.hung = False  # whether it is also well is for the health check to say
 
+    async def _ask_until_answered(self) -> None:
+        """A host that has lost power or its network closes no connection, and a probe ends by failing to make one."""
+        while self._backend.work:
+            await self._ask()
+            with suppress(EngineError):
+                await self._backend.client.fetch("GET", "/health", headers=b"", timeout_s=PROBE_TIMEOUT_S)
+                return
+            await asyncio.sleep(1)
+
     async def _ask(self) -> None:
-        """Returns on any answer. A refusal shows life too: the engine is busy, or has a task that we cannot probe."""
+        """Returns on any ending. A refusal shows life too: the engine is busy, or has a task that we cannot probe."""
         with suppress(LaunchError):
-            await gives_output(self._backend.client, self._backend.card.id, timeout_s=3600)
+            await gives_output(self._backend.client, self._backend.card.id, PROBE_TIMEOUT_S)

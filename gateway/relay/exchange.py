@@ -85,7 +85,9 @@ class Exchange(Job):
 
     def answered(self, status: int, usage: Usage | None) -> None:
         backend = cast(Backend, self.backend)
-        backend.progressed, backend.breaker.failures = True, 0
+        backend.breaker.failures = 0
+        if usage:  # a hung vLLM still tokenizes
+            backend.progressed = True
         self._settle("answered", status, usage)
         for suspect, fault in self.failures:
             if fault is Fault.UNCLEAR and suspect is not backend:

@@ -33,6 +33,8 @@ def read_reply(body: bytes, call: Call) -> tuple[bytes, Usage | None]:
     """A successful JSON reply under the client's name for the model, and its usage."""
     try:
         reply = _decode(body)
+        if reply.model != call.model and reply.model is not None:
+            body = renamed(body, call.model_json)
     except msgspec.ValidationError:
         return body, None
     except BAD_JSON:
@@ -40,8 +42,6 @@ def read_reply(body: bytes, call: Call) -> tuple[bytes, Usage | None]:
     for choice in reply.choices:
         if choice.finish_reason in FAILED_FINISHES:
             raise ReplyBroken(f"the engine gave up on the request ({choice.finish_reason})")
-    if reply.model != call.model and reply.model is not None:
-        body = renamed(body, call.model_json)
     return body, reply.usage
 
 

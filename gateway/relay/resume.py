@@ -52,6 +52,8 @@ def obstacle(stream: CompletionStream) -> str | None:
 
 def _obstacle_in_request(call: Call) -> str | None:
     value = call.value
+    for name in "stop", "temperature", "min_tokens":
+        value(name)  # the plan will need to read them
     if call.has_many_choices() or value("use_beam_search"):
         return "it has several choices"
     if any(map(value, _STRUCTURED)) or (value("response_format") or {}).get("type", "text") != "text":
@@ -104,7 +106,7 @@ async def plan_continuation(
 
 
 def _budget(call: Call) -> int | None:
-    if call.endpoint is not CHAT and "max_tokens" not in call.fields:
+    if call.endpoint is not CHAT and call.max_tokens is None:
         return COMPLETION_DEFAULT_MAX_TOKENS
     return call.max_tokens
 

@@ -109,7 +109,7 @@ class FakeEngine:
         for stop in ask.get("stop") or ():
             rest = rest.partition(stop)[0]
         tokens = tokenize(rest)
-        limit = ask.get("max_completion_tokens") or ask.get("max_tokens", None if "messages" in ask else 16)
+        limit = ask.get("max_completion_tokens") or ask.get("max_tokens") or (None if "messages" in ask else 16)
         if limit and len(tokens) >= limit:
             tokens, finish = tokens[:limit], "length"
         made, read = len(tokens) + (finish == "stop"), _count(prompt)

@@ -109,6 +109,7 @@ async def test_a_bad_config_is_refused_and_the_old_one_stays(serve, a, b):
     rig = await serve(in_order(a))
     for model, server, cause in [
         ({"backends": [backend(b, fallbak=True)]}, {}, "did you mean `fallback`"),
+        (in_order(b, url="https://127.0.0.1:1", ca_file=__file__), {}, "holds no certificate"),
         (in_order(b), {"port": 1}, "only with a restart"),
     ]:
         rig.write(model, server=server)
@@ -116,6 +117,23 @@ async def test_a_bad_config_is_refused_and_the_old_one_stays(serve, a, b):
         assert reply.status == 400
         assert cause in error_of(reply)["message"]
         assert await served_by(rig) == b"a"
+
+
+@pytest.mark.parametrize(("health", "status"), [(200, 200), (500, 503)])
+async def test_requests_wait_for_the_first_check_of_a_backend_that_replaces_the_last(serve, a, b, health, status):
+    rig, route, may_answer = await serve(in_order(a)), b._route, asyncio.Event()
+
+    async def slowly(request):
+        await may_answer.wait()
+        await route(request)
+
+    b._route, b.health = slowly, health
+    rig.write(in_order(b))
+    await rig.fetch("/admin/reload", headers=rig.admin, method="POST")
+    reply = asyncio.create_task(rig.chat())
+    await until(lambda: reply.done() or rig.worker.fleet.models["llama"].scheduler.queued)
+    may_answer.set()
+    assert (await asyncio.wait_for(reply, 10)).status == status
 
 
 async def test_a_stream_outlives_its_model_and_its_backend_is_then_let_go(serve, a, b):

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from engines import sse
+from gateway.fleet import health, watchdog
 from gateway.relay import attempt, replies
 from tests.gateway.core.fake import ANSWER, DEAD_ENGINE, STREAM_HEAD, event
 from tests.gateway.core.rig import HELLO, backend, chunks_of, error_of, in_order, text_of, until
@@ -35,6 +36,10 @@ async def half_a_reply(request):
     request.cut()
 
 
+async def two_replies(request):
+    request.writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n" + STREAM_HEAD)
+
+
 async def error_after_the_role(request):
     role = {"id": "doomed", "choices": [{"delta": {"role": "assistant", "content": ""}}]}
     await request.stream([event(role), event(DEAD_ENGINE), event(b"[DONE]")])
@@ -54,9 +59,10 @@ async def endless_event(request):
         await asyncio.sleep(0)
 
 
-FAULTS = [closes, garbage, half_a_reply, error_after_the_role, endless_headers, endless_event]
+FAULTS = [closes, garbage, half_a_reply, two_replies, error_after_the_role, endless_headers, endless_event]
 FAULTS += [answering(status) for status in (500, 502, 503, 429, 401, 302)]
 FAULTS += [answering(200, b"{not json"), answering(200, {"choices": [{"finish_reason": "abort"}]})]
+FAULTS += [answering(200, b'{"model": "other", "\xff": 1}')]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -79,6 +85,13 @@ async def test_a_dead_engine_costs_no_request_and_comes_back_gently(serve, a, b)
     await a.start()
     await until(lambda: rig.backend("a").state == "up")
     assert rig.backend("a").limit == 2
+
+
+async def test_a_port_forward_with_no_engine_behind_it_is_down(serve, a):
+    rig = await serve(in_order(a))
+    a._route = closes
+    await until(lambda: rig.backend("a").state == "down")
+    assert (await rig.fetch("/ready")).status == 503
 
 
 @pytest.mark.parametrize("in_band", [False, True])
@@ -118,6 +131,16 @@ async def test_a_pooled_connection_that_the_engine_closes_is_not_an_error(serve,
     )
 
 
+async def test_an_interim_reply_is_skipped_with_its_body(serve, a):
+    async def interim_first(request):
+        request.writer.write(b"HTTP/1.1 010 X\r\ncontent-length: 2\r\n\r\nno")
+        await asyncio.sleep(0.05)
+        await a.generate(request)
+
+    a.script = interim_first
+    assert (await (await serve(in_order(a))).chat()).status == 200
+
+
 async def test_the_breaker_opens_on_failures_but_not_on_a_busy_engine(serve, a, b):
     rig = await serve(in_order(a, b))
     a.script = answering(503)
@@ -132,6 +155,13 @@ async def test_the_breaker_opens_on_failures_but_not_on_a_busy_engine(serve, a, 
     await until(lambda: rig.backend("a").state == "up")
 
 
+async def test_an_engine_too_busy_to_list_its_models_stays_in(serve, a):
+    rig, route = await serve(in_order(a)), a._route
+    a._route = lambda request: (answering(429) if request.path == "/v1/models" else route)(request)
+    await health.Health(rig.backend("a"), rig.worker.fleet.models["llama"]).check()
+    assert (await rig.chat()).status == 200
+
+
 @pytest.mark.parametrize("poison", [answering(500), half_a_reply])
 async def test_poisonous_requests_are_capped_and_do_not_shut_the_fleet(serve, engine, poison):
     engines = [await engine(name) for name in "abcde"]
@@ -143,6 +173,19 @@ async def test_poisonous_requests_are_capped_and_do_not_shut_the_fleet(serve, en
     for _ in range(20):
         await rig.chat(user="poison")
     assert (await rig.chat()).status == 200
+
+
+async def test_a_request_that_kills_engines_at_once_is_capped_too(serve, engine):
+    """On a pooled connection such a death looks like an idle timer's close."""
+    engines = [await engine(name) for name in "abcde"]
+
+    async def die(each):
+        each.stop()
+
+    for each in engines:
+        each.script = lambda request, each=each: die(each)
+    assert (await (await serve({"backends": [backend(each) for each in engines]})).chat()).status == 502
+    assert sum(len(each.seen) for each in engines) == 3
 
 
 async def test_retries_stop_when_they_do_not_help(serve, a, b):
@@ -161,6 +204,36 @@ async def test_an_engine_that_hangs_with_a_healthy_face_is_found_and_later_welco
     await until(lambda: len(a.probes) >= 2)
     await a.generate(a.probes[-1])
     await until(lambda: rig.backend("a").state == "up")
+
+
+async def test_a_request_leaves_a_host_that_vanished_without_closing_its_connections(serve, a, b):
+    rig = await serve(in_order(a, b, stall_timeout_s=0.4))
+    a.script = hangs
+    reply = asyncio.create_task(rig.chat())
+    await until(lambda: a.seen)
+    a.server.close()
+    for writer in a.writers - {a.seen[0].writer}:
+        writer.transport.abort()
+    assert (await asyncio.wait_for(reply, 10)).headers[b"x-gateway-backend"] == b"b"
+
+
+async def test_a_hang_is_found_though_the_engine_still_tokenizes(serve, a, b):
+    a.script = lambda request: (answering(200, {"count": 1}) if request.path == "/tokenize" else hangs)(request)
+    rig = await serve(in_order(a, b, stall_timeout_s=0.4))
+    reply = asyncio.create_task(rig.chat())
+    async with asyncio.timeout(10):
+        while not reply.done():
+            await rig.fetch("/tokenize", {"model": "llama", "prompt": "x"})
+            await asyncio.sleep(0.01)
+    assert reply.result().headers[b"x-gateway-backend"] == b"b"
+
+
+async def test_a_request_tied_to_a_hung_engine_gets_an_error(serve, a, b, monkeypatch):
+    monkeypatch.setattr(watchdog, "RECOVERY_TIMEOUT_S", 0.2)
+    rig = await serve(in_order(a, b, stall_timeout_s=0.3))
+    a.script = hangs
+    await rig.chat()
+    assert (await asyncio.wait_for(rig.chat(rig.admin | {"x-gateway-backend": "a"}), 10)).status == 502
 
 
 @pytest.mark.parametrize("sign", ["answers probes", "fills its cache", "has a long prompt"])

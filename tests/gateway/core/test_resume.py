@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.gateway.core.fake import ANSWER, DEAD_ENGINE, event
-from tests.gateway.core.rig import CHAT, HELLO, backend, chunks_of, in_order, text_of
+from tests.gateway.core.rig import CHAT, HELLO, backend, chunks_of, in_order, text_of, until
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -50,6 +50,7 @@ def summary(reply):
         (CHAT, WITH_USAGE | {"model": "llama", "continue_final_message": True, "add_generation_prompt": False,
                              "messages": [*HELLO["messages"], {"role": "assistant", "content": "Once"}]}),
         ("/v1/completions", WITH_USAGE | {"model": "llama", "prompt": "Go=>"}),
+        ("/v1/completions", WITH_USAGE | {"model": "llama", "prompt": "Go=>", "max_tokens": None}),
     ],
 )  # fmt: skip
 async def test_a_stream_cut_anywhere_reads_as_if_it_had_not_been(serve, engine, a, path, ask):
@@ -151,6 +152,26 @@ async def test_only_an_engine_that_can_continue_is_asked_to(serve, engine, a, sp
     rig = await serve({"backends": [backend(a), backend(b, fallback=True, served_name="llama")]})
     *chunks, last = chunks_of(await rig.chat(stream=True))
     assert (text_of(chunks), last["error"]["code"]) == ("Once upon a", "stream_interrupted")
+
+
+async def test_an_answer_is_not_finished_by_the_checkpoint_that_a_reload_brought(serve, engine, a):
+    newer = await engine("b", root="org/llama-9b")
+    a.script = dying(a, 4, "stall")
+    rig = await serve(in_order(a))
+    reply = asyncio.create_task(rig.chat(stream=True))
+    await until(lambda: any(work.is_answering for work in rig.backend("a").work))
+    rig.write(in_order(newer))
+    await rig.fetch("/admin/reload", headers=rig.admin, method="POST")
+    await until(lambda: rig.backend("b").state == "up")
+    a.stop()
+    assert chunks_of(await reply)[-1]["error"]["code"] == "stream_interrupted"
+
+
+async def test_a_request_that_only_the_engine_can_read_ends_in_an_error(serve, a, b):
+    a.script = dying(a, 4)
+    body = json.dumps(HELLO | {"stream": True}).encode()[:-1] + b', "temperature": 1e999}'
+    reply = await (await serve(in_order(a, b))).fetch(CHAT, body)
+    assert "unknown shape" in chunks_of(reply)[-1]["error"]["message"]
 
 
 async def test_a_cut_responses_stream_raises(serve, a, b):
