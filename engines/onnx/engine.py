@@ -1,11 +1,12 @@
 """The engines as the HTTP layer sees them."""
 
 import asyncio
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from engines.load import EngineLoad
-from engines.onnx.batcher import Batcher
+from engines.onnx.batcher import Batcher, Results
 from engines.onnx.embedder import Embedder
 from engines.onnx.grammar import Vocabulary
 from engines.onnx.sequence import Sequence
@@ -51,13 +52,20 @@ class GeneratingEngine(_ModelEngine):
 
     async def run(self) -> None:
         loop, batcher = asyncio.get_running_loop(), self._batcher
-        while await self._arrived.wait():
-            self._arrived.clear()
-            while batcher.busy:
-                # First tokens go out between the halves, without waiting for the whole step.
-                for half in batcher.read_prompts, batcher.decode:
-                    for sequence, step in await loop.run_in_executor(self._worker, half):
+        halves = batcher.read_prompts, batcher.decode  # first tokens go out between them
+        queued: deque[asyncio.Future[Results]] = deque()
+        try:
+            while await self._arrived.wait():
+                self._arrived.clear()
+                while (busy := batcher.busy) or queued:
+                    # The worker has its next step in hand, so it never waits for the event loop.
+                    while busy and len(queued) <= len(halves):
+                        queued.extend(loop.run_in_executor(self._worker, half) for half in halves)
+                    for sequence, step in await queued.popleft():
                         sequence.emit(step)
+        finally:
+            for future in queued:
+                future.cancel()
 
     def load(self) -> EngineLoad:
         return self._batcher.load()

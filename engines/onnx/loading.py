@@ -1,6 +1,7 @@
 """From settings to an engine that is ready to answer."""
 
 import logging
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from engines.onnx.grammar import Vocabulary
 from engines.onnx.graphs.cache import cache_folder, cached_graph
 from engines.onnx.graphs.decoder import DecoderBuilder, describe
 from engines.onnx.graphs.encoder import EncoderBuilder, first_position
+from engines.onnx.graphs.graph import ConvolvingGraph, Graph
 from engines.onnx.layout import read_export
-from engines.onnx.providers import Provider, runtime_errors
+from engines.onnx.providers import CPU, Provider, runtime_errors
 from engines.onnx.sampling import NEUTRAL
 from engines.onnx.settings import Precision, Settings
 from engines.onnx.text import Text
@@ -51,16 +53,21 @@ def load_decoder(settings: Settings, folder: Path, provider: Provider) -> Decode
             raise EngineError("an export's precision is fixed, so --precision does not apply")
         layout, graph = read_export(folder), folder / weight_files(folder)[0]
     else:
-        config, half = _read_config(folder), provider.on_gpu  # GPUs have no fp32 kernel for this attention
-        layout = describe(config)
-        graph = cached_graph(
-            folder, _precision(settings), "kv16" if half else "kv32", lambda g: DecoderBuilder(g, config, half).build()
-        )
+        config = _read_config(folder)
+        layout, graph = describe(config), _decoder_graph(folder, config, _precision(settings), provider)
     session = _open(settings, folder, graph, provider)
     with runtime_errors("cannot set up the KV cache"):
         decoder = Decoder(session, layout, provider, settings)
     decoder.warm_up()
     return decoder
+
+
+def _decoder_graph(folder: Path, config: Any, precision: Precision, provider: Provider) -> Path:
+    half = provider.on_gpu  # GPUs have no fp32 kernel for this attention
+    variant, kind = "kv16" if half else "kv32", Graph
+    if (precision, provider.name, platform.machine()) == (Precision.FP32, CPU, "x86_64"):
+        variant, kind = f"{variant}-convolving", ConvolvingGraph
+    return cached_graph(folder, precision, variant, lambda g: DecoderBuilder(g, config, half).build(), kind)
 
 
 def _load_generating(settings: Settings, folder: Path, text: Text, provider: Provider) -> Engine:

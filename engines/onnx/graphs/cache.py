@@ -16,7 +16,7 @@ from engines.onnx.graphs.graph import Graph, Weights
 from engines.onnx.settings import Precision
 from engines.paths import cache_dir
 
-FORMAT = 1  # raise it when a builder's output changes
+FORMAT = 2  # raise it when a builder's output changes
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ def cache_folder(checkpoint: Path, variant: str) -> Path:
     return cache_dir() / "onnx" / f"v{FORMAT}-{digest.hexdigest()[:20]}-{variant}"
 
 
-def cached_graph(checkpoint: Path, precision: Precision, variant: str, build: Callable[[Graph], None]) -> Path:
+def cached_graph(
+    checkpoint: Path, precision: Precision, variant: str, build: Callable[[Graph], None], kind: type[Graph] = Graph
+) -> Path:
     folder = cache_folder(checkpoint, f"{precision}-{variant}")
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
@@ -40,16 +42,18 @@ def cached_graph(checkpoint: Path, precision: Precision, variant: str, build: Ca
             log.info("Building the %s ONNX graph, once, in %s", precision, folder)
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():  # another process may have built it while we waited
-                _write(folder, checkpoint, precision, build)
+                _write(folder, checkpoint, precision, build, kind)
     return folder / "model.onnx"
 
 
-def _write(folder: Path, checkpoint: Path, precision: Precision, build: Callable[[Graph], None]) -> None:
+def _write(
+    folder: Path, checkpoint: Path, precision: Precision, build: Callable[[Graph], None], kind: type[Graph]
+) -> None:
     partial = folder.with_suffix(".partial")
     partial.mkdir(exist_ok=True)  # a killed build leaves one, whose files are overwritten
     try:
         with (partial / "weights.bin").open("wb") as data, (partial / "model.onnx").open("wb") as model:
-            graph = Graph(Weights(checkpoint), precision, data)
+            graph = kind(Weights(checkpoint), precision, data)
             build(graph)
             model.write(graph.serialized())
             for file in data, model:

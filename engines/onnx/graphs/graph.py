@@ -13,12 +13,13 @@ from safetensors import safe_open
 
 from engines.errors import EngineError
 from engines.onnx.checkpoint import weight_files
-from engines.onnx.graphs.quantize import block_size, quantize
+from engines.onnx.graphs.quantize import BLOCK_SIZES, quantize
 from engines.onnx.settings import Precision
 
 Array = NDArray[Any]
 MICROSOFT = "com.microsoft"
 _PAGE = 4096  # aligned weights can be mapped into memory
+_CONVOLVED_BYTES = 2**31
 
 
 class Weights:
@@ -111,7 +112,7 @@ class Graph:
             y = self.op("MatMul", half, self.constant(matrix.astype(np.float16).T))
             return self.op("Cast", y, to=TensorProto.FLOAT)
         bits = 8 if self._precision == Precision.INT8 else 4
-        block = block_size(inputs, bits)
+        block = BLOCK_SIZES[bits]
         levels, scales = quantize(matrix, bits, block)
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         # Accuracy level 4 lets a CPU multiply in int8, with a scale for each block of activations.
@@ -122,3 +123,18 @@ class Graph:
     def serialized(self) -> bytes:
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
         return bytes(helper.make_model(self._graph, opset_imports=opsets, ir_version=10).SerializeToString())
+
+
+class ConvolvingGraph(Graph):
+    """Writes fp32 products as 1x1 convolutions, over an image with a pixel for each token.
+
+    On x86, ONNX Runtime's kernel for these beats its matrix product at the few tokens of a step or a short prompt.
+    It holds such weights twice while it loads them, and refuses any of 2 GiB, so only the first 2 GiB are written so.
+    """
+
+    def _product(self, x: str, matrix: Array) -> str:
+        if self._data.tell() + matrix.nbytes >= _CONVOLVED_BYTES:
+            return super()._product(x, matrix)
+        image = self.op("Transpose", self.op("Unsqueeze", x, self.ints([0])), perm=[0, 3, 1, 2])
+        y = self.op("Conv", image, self.constant(matrix[:, :, None, None]))
+        return self.op("Squeeze", self.op("Transpose", y, perm=[0, 2, 3, 1]), self.ints([0]))

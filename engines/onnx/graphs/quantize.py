@@ -3,10 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-
-def block_size(inputs: int, bits: int) -> int:
-    """Larger blocks are faster, but four bits are too coarse for them."""
-    return next((size for size in (128, 64) if bits == 8 and inputs % size == 0), 32)
+# By bits. Larger blocks are faster, even when the last is half padding, but four bits are too coarse for them.
+BLOCK_SIZES = {8: 128, 4: 32}
 
 
 def quantize(matrix: NDArray[np.float32], bits: int, block: int) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:

@@ -39,8 +39,20 @@ def test_the_graph_and_memory_for_gpus_work_on_the_cpu(llama, monkeypatch):
     assert 0 < error_of(all_logits(decoder_of(llama, fixed_shapes=True), TOKENS), reference) < 0.01
 
 
-def test_an_export_in_the_genai_layout(llama, tmp_path):
-    """Ours becomes one by losing `logit_positions`."""
+@pytest.mark.parametrize(("room", "convolutions"), [(2**31, 9), (0, 0)])
+def test_convolutions_give_the_logits_of_matrix_products(tmp_path, monkeypatch, room, convolutions):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    reference = all_logits(decoder_of(write_llama(tmp_path)), TOKENS)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("engines.onnx.graphs.graph._CONVOLVED_BYTES", room)
+    assert error_of(all_logits(decoder_of(tmp_path), TOKENS), reference) < 1e-5
+    model = onnx.load(cache_folder(tmp_path, "fp32-kv32-convolving") / "model.onnx", load_external_data=False)
+    assert sum(node.op_type == "Conv" for node in model.graph.node) == convolutions
+
+
+def test_an_export_in_the_genai_layout(llama, tmp_path, monkeypatch):
+    """Ours with matrix products becomes one by losing `logit_positions`."""
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
     reference = all_logits(decoder_of(llama), TOKENS)
     export = shutil.copytree(cache_folder(llama, "fp32-kv32"), tmp_path / "export")
     model = onnx.load(export / "model.onnx", load_external_data=False)
