@@ -37,7 +37,7 @@ async def half_a_reply(request):
 
 
 async def two_replies(request):
-    request.writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n" + STREAM_HEAD)
+    request.writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n" * 2)
 
 
 async def error_after_the_role(request):
