@@ -39,6 +39,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, handler: Handler, *, server_state: Any, **_: Any) -> None:
         self.handler = handler
+        self.call_soon = asyncio.get_running_loop().call_soon
         self.siblings: set[Connection] = server_state.connections
         self.arriving: Request | None = None  # its head is in, and its body is not
         self.waiting: deque[Request] = deque()
@@ -176,7 +177,7 @@ class Connection(asyncio.Protocol):
             if self.waiting:
                 if len(self.waiting) == 1:
                     self.transport.resume_reading()
-                asyncio.get_running_loop().call_soon(self._start_next)
+                self.call_soon(self._start_next)
         elif self.discarding and self.transport.can_write_eof():
             self.transport.write_eof()
         else:
@@ -192,7 +193,7 @@ class Connection(asyncio.Protocol):
         self._set_slow(False)
         if self.waiting and not self.active:
             self.transport.resume_reading()
-            asyncio.get_running_loop().call_soon(self._start_next)
+            self.call_soon(self._start_next)
 
     def _set_slow(self, slow: bool) -> None:
         self.slow, self.seconds = slow, 0
@@ -224,7 +225,7 @@ class Connection(asyncio.Protocol):
         """The time to finish is up."""
         if self.active and self.active.listener:
             self.active.listener.end_with(error)
-        self.transport.close()
+        self.call_soon(self.transport.close)  # after the answer
 
 
 def too_large(limit: int) -> ApiError:

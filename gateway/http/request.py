@@ -39,6 +39,11 @@ class Request:
     chunked: bool = True
 
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
+        """It leaves after this round of reads, with the other writes, for the reason that `engines.client` gives."""
+        self.listener = None
+        self.connection.call_soon(self._respond, status, headers, body)
+
+    def _respond(self, status: int, headers: bytes, body: bytes) -> None:
         self.write(self.head(status, headers, b"content-length: %d\r\n" % len(body), body))
         self.connection.answered(self)
 

@@ -16,8 +16,9 @@ import uvloop
 from engines.client import JSON, Client, Headers
 from engines.errors import EngineError, RequestRefused
 from loadtests.benchmarks import peers
+from loadtests.benchmarks.peers import KEY
 from loadtests.benchmarks.proxy import standin
-from loadtests.benchmarks.proxy_load import KEY, PATH, body
+from loadtests.benchmarks.proxy_load import PATH, body
 
 SECONDS, TOKEN_MS = 1.5, 5
 
@@ -111,7 +112,7 @@ def main() -> None:
             uvloop.run(measure("256 backends, all used", gateway, [CHAT, *PAGES]))
         with peers.serving(peers.gateway(), [engine.url] * 256) as gateway:
             uvloop.run(measure("256 backends", gateway, [CHAT]))
-        with peers.serving(peers.gateway(keys=keys), [engine.url] * 2, key=KEY) as gateway:
+        with peers.serving(peers.gateway(keys=keys), [engine.url] * 2) as gateway:
             uvloop.run(measure("1,000 keys", gateway, [CHAT, Case("/admin/usage", "/admin/usage")]))
 
 

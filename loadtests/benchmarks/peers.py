@@ -26,6 +26,7 @@ from engines.launch.tether import tethered
 from engines.ports import free_port
 
 MODEL = "llama"
+KEY = f"sk-{secrets.token_hex(24)}"  # for proxies that check one
 ADMIN_TOKEN = secrets.token_urlsafe()
 START_TIMEOUT_S = 120.0
 _QUIET = {
@@ -71,7 +72,7 @@ def _router_flags(port: int, engines: Sequence[str]) -> list[str]:
 def _litellm(port: int, engines: Sequence[str], folder: Path) -> list[str]:
     deployments = [{"model": f"openai/{MODEL}", "api_base": f"{url}/v1", "api_key": "none"} for url in engines]
     config = {"model_list": [{"model_name": MODEL, "litellm_params": each} for each in deployments]}
-    (folder / "litellm.yaml").write_text(json.dumps(config))
+    (folder / "litellm.yaml").write_text(json.dumps({**config, "general_settings": {"master_key": KEY}}))
     return ["litellm", "--host", "127.0.0.1", "--port", str(port), "--config", str(folder / "litellm.yaml")]
 
 
@@ -115,7 +116,7 @@ def installed_peers() -> dict[str, Recipe]:
 
 
 @contextmanager
-def serving(recipe: Recipe, engines: Sequence[str] = (), *, core: int | None = None, key: str = "") -> Iterator[Server]:
+def serving(recipe: Recipe, engines: Sequence[str] = (), *, core: int | None = None) -> Iterator[Server]:
     """Runs for as long as the block does, which begins once a completion has come through it."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
@@ -124,7 +125,7 @@ def serving(recipe: Recipe, engines: Sequence[str] = (), *, core: int | None = N
         with subprocess.Popen(tethered(command), env=env, stdout=log, stderr=log) as keeper:
             server = Server(f"http://127.0.0.1:{port}", keeper)
             try:
-                if not asyncio.run(_until_answering(server, key)):
+                if not asyncio.run(_until_answering(server)):
                     log.seek(0)
                     raise EngineError(
                         f"{' '.join(command)} did not start:\n{log.read()[-2000:].decode(errors='replace')}"
@@ -134,10 +135,10 @@ def serving(recipe: Recipe, engines: Sequence[str] = (), *, core: int | None = N
                 keeper.terminate()
 
 
-async def _until_answering(server: Server, key: str) -> bool:
+async def _until_answering(server: Server) -> bool:
     request = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     began = time.monotonic()
-    with closing(Client(server.url, key)) as client:
+    with closing(Client(server.url, KEY)) as client:
         while server.keeper.poll() is None and time.monotonic() - began < START_TIMEOUT_S:
             if not server.processes:  # the keeper's own start is not the server's
                 began = time.monotonic()

@@ -11,8 +11,8 @@ from collections import defaultdict
 from statistics import median
 
 from loadtests.benchmarks import peers
-from loadtests.benchmarks.peers import Recipe, Server, serving
-from loadtests.benchmarks.proxy_load import KEY, cpu_per_chunk_us, cpu_per_request_us, latency_us
+from loadtests.benchmarks.peers import KEY, Recipe, Server, serving
+from loadtests.benchmarks.proxy_load import cpu_per_chunk_us, cpu_per_request_us, latency_us
 
 STREAMS, RATE = 500, 2000
 SLOW_STREAMS = 20  # for a proxy that one core cannot take to STREAMS or RATE
@@ -53,7 +53,7 @@ def main(proxies: dict[str, Recipe], repeats: int, seconds: int) -> None:
     with serving(standin()) as first, serving(standin()) as second:
         for _ in range(repeats):
             for name, recipe in proxies.items():
-                with serving(recipe, [first.url, second.url], core=proxy_core, key=KEY) as server:
+                with serving(recipe, [first.url, second.url], core=proxy_core) as server:
                     figures = measure(server, first, seconds)
                 print(name, {row: round(value, 1) for row, value in figures.items()}, file=sys.stderr)
                 for row, value in figures.items():

@@ -17,9 +17,8 @@ import uvloop
 
 from engines.client import Client, Headers
 from engines.errors import EngineError
-from loadtests.benchmarks.peers import MODEL, Server
+from loadtests.benchmarks.peers import KEY, MODEL, Server
 
-KEY = "benchmark-key"
 PATH = "/v1/chat/completions"
 MARK = "#" * 16  # replaced in every request, near the start of its prompt, so that no two prompts are the same
 _WORDS = ("the", "gateway", "routes", "a", "request", "to", "whichever", "engine", "will", "answer", "soonest.", "\n")
