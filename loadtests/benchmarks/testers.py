@@ -7,6 +7,7 @@ With --url, both measure that engine under the same two loads, and should agree 
 import argparse
 import json
 import os
+import random
 import resource
 import secrets
 import subprocess
@@ -19,9 +20,11 @@ from loadtests.benchmarks.peers import serving
 from loadtests.benchmarks.proxy import standin
 from loadtests.reports.tables import Table, figure
 from loadtests.reports.terminal import open_console, print_table
+from loadtests.workloads.prompts import SALT_WORDS, words
 
 STREAMS, REQUESTS, TOKENS, TOKEN_MS = 500, 3000, 100, 20
 AGREEMENT = 0.05
+SALT_TOKENS = SALT_WORDS + 3  # what `gateway loadtest` puts before a file's prompts
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -31,11 +34,11 @@ class Case(NamedTuple):
     output_tokens: int
     concurrency: int | None = None
     rate: float | None = None
+    from_file: bool = False  # both tools send like prompts, and the same answer lengths in the same order
 
 
 class Result(NamedTuple):
     cpu_s: float  # of all its processes
-    input_tokens: float
     figures: dict[str, float]
 
 
@@ -48,12 +51,14 @@ class Testers:
         """With no warm-up the whole run counts, as it does for vLLM."""
         load = f"--concurrency {case.concurrency}" if case.concurrency else f"--rate {case.rate} --arrivals constant"
         shape = f"--requests {case.requests} --input-tokens {case.input_tokens} --output-tokens {case.output_tokens}"
+        if case.from_file:
+            shape = f"--requests {case.requests} --file {self._prompts(case, case.input_tokens - SALT_TOKENS)}"
         where = ["--backend", f"it={self._url}", "--model", self._options.model, "--json", str(self._file)]
         cpu_s = self._run(sys.executable, *f"-m gateway loadtest {load} {shape} --warmup {warmup_s}".split(), *where)
         found = json.loads(self._file.read_text())["backends"]["it"]
         figures = {f"{at} {name}": found[f"{name}_ms"][at] for name in ("ttft", "tpot", "e2e") for at in ("p50", "p99")}
         figures |= {"requests/s": found["requests_per_s"], "tokens/s": found["output_tokens_per_s"]}
-        return _complete(Result(cpu_s, found["mean_input_tokens"], figures), found["errors"])
+        return _complete(Result(cpu_s, figures), found["errors"])
 
     def vllm(self, case: Case) -> Result:
         load = (
@@ -61,11 +66,14 @@ class Testers:
             if case.concurrency
             else f"--request-rate {case.rate} --burstiness inf"
         )
+        data = f"random --random-input-len {case.input_tokens} --random-output-len {case.output_tokens}"
+        if case.from_file:
+            data = f"custom --dataset-path {self._prompts(case, case.input_tokens)} --custom-output-len -1"
+            data += " --skip-chat-template --disable-shuffle"
         fixed = (
             "-m vllm.entrypoints.cli.main bench serve --backend openai-chat --endpoint /v1/chat/completions "
-            "--dataset-name random --ignore-eos --percentile-metrics ttft,tpot,e2el --metric-percentiles 50,99 "
-            f"--disable-tqdm --save-result --seed {secrets.randbelow(2**30)} {load} --num-prompts {case.requests} "
-            f"--random-input-len {case.input_tokens} --random-output-len {case.output_tokens}"
+            f"--dataset-name {data} --ignore-eos --percentile-metrics ttft,tpot,e2el --metric-percentiles 50,99 "
+            f"--disable-tqdm --save-result --seed {secrets.randbelow(2**30)} {load} --num-prompts {case.requests}"
         )
         where = ["--base-url", self._url, "--model", self._options.model, "--tokenizer", self._options.tokenizer]
         cpu_s = self._run(self._options.vllm_python, *fixed.split(), *where, "--result-filename", str(self._file))
@@ -75,7 +83,19 @@ class Testers:
             f"{at} {ours}": found[f"{at}_{theirs}_ms"] for ours, theirs in names.items() for at in ("p50", "p99")
         }
         figures |= {"requests/s": found["request_throughput"], "tokens/s": found["output_throughput"]}
-        return _complete(Result(cpu_s, found["total_input_tokens"] / case.requests, figures), found["failed"])
+        return _complete(Result(cpu_s, figures), found["failed"])
+
+    def _prompts(self, case: Case, tokens: int) -> Path:
+        """Fresh words, which no cache holds. Equal answer lengths would march in waves that differ from run to run."""
+        path, lengths = self._file.with_name("prompts.jsonl"), random.Random(0)
+        with path.open("w") as file:
+            for _ in range(case.requests):
+                output_tokens = round(case.output_tokens * lengths.uniform(0.5, 1.5))
+                print(
+                    json.dumps({"prompt": words(secrets.token_hex(), tokens), "output_tokens": output_tokens}),
+                    file=file,
+                )
+        return path
 
     def _run(self, *command: str) -> float:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -119,8 +139,7 @@ def agreement(testers: Testers, options: argparse.Namespace) -> bool:
     testers.ours(Case(options.concurrency, *lengths, concurrency=options.concurrency))  # warms the engine for both
     agreed = True
     for title, case in cases.items():
-        theirs = testers.vllm(case)
-        ours = testers.ours(case._replace(input_tokens=round(theirs.input_tokens)))  # theirs leaves the template out
+        theirs, ours = (tool(case._replace(from_file=True)) for tool in (testers.vllm, testers.ours))
         gaps = {name: value / theirs.figures[name] - 1 for name, value in ours.figures.items()}
         agreed &= all(abs(gap) <= AGREEMENT for name, gap in gaps.items() if "p99" not in name)
         rows = [
