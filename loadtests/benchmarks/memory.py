@@ -29,7 +29,9 @@ def with_many_streams() -> None:
                 f"{len(streams.heads):,} streams open, after {streams.chunks:,} chunks: {gateway.memory_mib():.1f} MiB"
             )
 
-    with peers.serving(standin(TOKEN_MS)) as engine, peers.serving(peers.gateway(), [engine.url] * 2) as gateway:
+    # A stream takes two files, and one process may be allowed too few.
+    two_workers = peers.gateway(server={"workers": 2})
+    with peers.serving(standin(TOKEN_MS)) as engine, peers.serving(two_workers, [engine.url] * 2) as gateway:
         uvloop.run(hold(gateway))
 
 

@@ -73,7 +73,19 @@ def _litellm(port: int, engines: Sequence[str], folder: Path) -> list[str]:
     deployments = [{"model": f"openai/{MODEL}", "api_base": f"{url}/v1", "api_key": "none"} for url in engines]
     config = {"model_list": [{"model_name": MODEL, "litellm_params": each} for each in deployments]}
     (folder / "litellm.yaml").write_text(json.dumps({**config, "general_settings": {"master_key": KEY}}))
-    return ["litellm", "--host", "127.0.0.1", "--port", str(port), "--config", str(folder / "litellm.yaml")]
+    # It would end a stream that repeats itself, as those of the stand-in do.
+    allow_repeats = "REPEATED_STREAMING_CHUNK_LIMIT=1000000"
+    return [
+        "env",
+        allow_repeats,
+        "litellm",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--config",
+        str(folder / "litellm.yaml"),
+    ]
 
 
 def _nginx(port: int, engines: Sequence[str], folder: Path) -> list[str]:
