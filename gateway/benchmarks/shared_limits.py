@@ -9,7 +9,6 @@ refills evenly, so the second half of the run, in which that store is long spent
 import argparse
 import asyncio
 import os
-import secrets
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -76,9 +75,9 @@ async def offer(case: Case, urls: list[str], seconds: float) -> Admitted:
     return admitted
 
 
-async def measure(urls: list[str], token: str, seconds: float, spent: Admitted) -> None:
+async def measure(urls: list[str], seconds: float, spent: Admitted) -> None:
     for url in urls:
-        with closing(Client(url, token)) as client:
+        with closing(Client(url, peers.ADMIN_TOKEN)) as client:
             async with asyncio.timeout(30):
                 while (await client.call("/admin/status", dict[str, Any]))["processes"] < len(urls):
                     await asyncio.sleep(0.1)
@@ -95,18 +94,18 @@ async def measure(urls: list[str], token: str, seconds: float, spent: Admitted) 
 
 
 def main(seconds: float) -> None:
-    port, token = free_port(), secrets.token_hex(16)
-    os.environ |= {"REDIS_URL": f"redis://127.0.0.1:{port}", "GATEWAY_ADMIN_TOKEN": token}
+    port = free_port()
+    os.environ |= {"REDIS_URL": f"redis://127.0.0.1:{port}", "GATEWAY_API_KEY": peers.KEY}
     keys = [{"name": c.name, "sha256": digest(c.name.encode()), f"{c.unit}_per_minute": c.limit} for c in CASES]
     replica = peers.gateway(server={"redis_url_env": "REDIS_URL"}, keys=keys)
     with ExitStack() as stack:
         redis = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
         stack.callback(stack.enter_context(subprocess.Popen(tethered(redis), stdout=subprocess.DEVNULL)).terminate)
         engines = [stack.enter_context(peers.serving(standin())).url]
-        urls = [stack.enter_context(peers.serving(replica, engines, key=token)).url]
+        urls = [stack.enter_context(peers.serving(replica, engines)).url]
         spent = uvloop.run(offer(JOINED._replace(burst=JOINED.limit), urls, 0))
-        urls.append(stack.enter_context(peers.serving(replica, engines, key=token)).url)
-        uvloop.run(measure(urls, token, seconds, spent))
+        urls.append(stack.enter_context(peers.serving(replica, engines)).url)
+        uvloop.run(measure(urls, seconds, spent))
 
 
 if __name__ == "__main__":
