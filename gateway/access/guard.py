@@ -22,6 +22,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def names_loopback(host_header: bytes) -> bool:
+    return is_loopback(_name_in(host_header))
+
+
+def _name_in(host_header: bytes) -> str:
+    match = _HOST.fullmatch(host_header.lower())
+    return (match[1] or match[2]).decode() if match else ""
+
+
 class Guard:
     def __init__(self, keyring: Keyring, admin_token: str, server: ServerConfig) -> None:
         self._keyring = keyring
@@ -50,9 +59,7 @@ class Guard:
                 raise ApiError(403, "origin_not_allowed", "Pages of this origin are not in `server.cors_origins`.")
 
     def _check_host(self, host: bytes) -> None:
-        match = _HOST.fullmatch(host.lower())
-        name = (match[1] or match[2]).decode() if match else ""
-        if not (is_loopback(name) or name in self._hosts):
+        if not (names_loopback(host) or _name_in(host) in self._hosts):
             raise ApiError(403, "host_not_allowed", "This host name is not in `server.allowed_hosts`.")
         self._good_host = host
 

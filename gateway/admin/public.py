@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Request, Response
 
-from gateway.access.guard import is_loopback
+from gateway.access.guard import is_loopback, names_loopback
 from gateway.admin.replies import headers_of, json_response
 from gateway.fleet.model import Model
 from gateway.observe.metrics import CONTENT_TYPE, render
@@ -41,8 +41,10 @@ def public_routes(worker: "Worker") -> APIRouter:
     @routes.get("/metrics", tags=["operations"])
     async def metrics(request: Request) -> Response:
         """Prometheus metrics. Another machine needs a key or the admin token, unless auth is off."""
-        if not (request.client and is_loopback(request.client.host)):
-            worker.guard.authenticate(headers_of(request))
+        headers = headers_of(request)
+        # A page that has rebound its name to loopback, or a proxy on this machine, connects from loopback too.
+        if not (request.client and is_loopback(request.client.host) and names_loopback(headers.get(b"host", b""))):
+            worker.guard.authenticate(headers)
         courses = {model.name: experiment.course for model, experiment in worker.experiments.live.items()}
         page = await render(worker.ledger, worker.census.models(this_host_only=True), courses)
         return Response(page, media_type=CONTENT_TYPE)

@@ -61,7 +61,7 @@ def load_config(path: Path) -> Config:
         if "\N{NO-BREAK SPACE}".encode() in text:
             hint += "; the file has no-break spaces, which YAML does not take for spaces"
         raise SetupError(f"{path}:{mark.line + 1 if mark else 1}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise SetupError(f"{path}: not readable as UTF-8 YAML: {str(error).splitlines()[0]}") from None
     try:
         return Config.model_validate(data, context={"folder": path.parent})

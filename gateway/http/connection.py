@@ -46,6 +46,7 @@ class Connection(asyncio.Protocol):
         self.active: Request | None = None
         self.received = 0  # bytes of the unfinished request
         self.joined = 0  # how many of `parts` are already joined from smaller ones
+        self.unread = 0  # bytes that the client had not taken at the last tick
         self.seconds = 0  # since the state that `tick` times began
         self.body_limit = 0  # known once the arriving request has been screened
         self.discarding = self.slow = False
@@ -204,6 +205,10 @@ class Connection(asyncio.Protocol):
         """Once a second, which is cheaper than a timer for each request."""
         self.seconds += 1
         if self.slow or self.transport.is_closing():
+            unread = self.transport.get_write_buffer_size()
+            if unread < self.unread:  # slow, but reading
+                self.seconds = 0
+            self.unread = unread
             if self.seconds > UNREAD_S:
                 self.transport.abort()
         elif self.active or self.waiting:

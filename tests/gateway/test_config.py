@@ -75,6 +75,7 @@ def test_the_reference_is_that_of_the_models():
         (GOOD.replace("    backends", "\tbackends"), "indent with spaces"),
         (GOOD.replace("name: ", "name:\xa0"), "no-break spaces"),
         (GOOD + "format: 2\n", ":7: format:"),
+        (GOOD + "        fallback: !!bool x\n", "YAML"),
         ("", ":1: expected keys and values"),
         (GOOD.encode() + b"# caf\xe9\n", "UTF-8"),
     ],
