@@ -15,7 +15,7 @@ import httptools
 import msgspec
 
 from engines.errors import EngineError, EngineUnreachable, ReplyBroken, RequestRefused
-from engines.protocol import error_message
+from engines.protocol import BAD_JSON, error_message
 
 CONNECT_TIMEOUT_S = 5.0
 IDLE_S = 4.0  # vLLM closes a connection after 5 idle seconds
@@ -235,7 +235,7 @@ class Client:
             raise RequestRefused(reply.status, error_message(reply.body))
         try:
             return msgspec.json.decode(reply.body, type=into)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except BAD_JSON as error:
             raise ReplyBroken(f"unexpected reply to {path}: {error}") from None
 
     def close(self) -> None:

@@ -71,6 +71,7 @@ FEATURES = frozenset(
     | {"tools", "media"}
 )
 FAILED_FINISHES = frozenset({"abort", "error"})  # finish reasons with which vLLM reports that it gave up
+BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what decoding someone else's bytes can raise
 
 decode_chunk = msgspec.json.Decoder(Chunk).decode
 
@@ -83,7 +84,7 @@ def error_message(body: bytes) -> str:
     """The cause in an error reply, in any of the shapes that vLLM and FastAPI have used."""
     try:
         cause = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except BAD_JSON:
         return body[:200].decode(errors="replace").strip()
     for key in "error", "detail", "message":
         if isinstance(cause, dict):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from engines.protocol import BAD_JSON
 from engines.serving.errors import ApiError
 
 MAX_CHOICES = 256
@@ -134,7 +135,7 @@ R = TypeVar("R", bound=Request)
 def read_fields(body: bytes) -> Fields:
     try:
         fields = msgspec.json.decode(body, type=Fields)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except BAD_JSON as error:
         raise ApiError(f"The body is not a JSON object: {error}") from None
     for name in _UNSUPPORTED:
         if fields.get(name):

@@ -32,6 +32,10 @@ class Caller:
         self.requests = _kept(self.requests, b"requests", rights.requests_per_minute, now)
         self.tokens = _kept(self.tokens, b"tokens", rights.tokens_per_minute, now)
 
+    def may_use(self, names: frozenset[str]) -> bool:
+        """`names` are one model's: a key that allows any of them allows all."""
+        return self.models is None or not self.models.isdisjoint(names)
+
     def admit(self, tokens: int, now: float) -> bytes:
         """Reserve one request and an estimate of its tokens. Returns OpenAI's rate-limit headers."""
         request_bucket, token_bucket, most = self.requests, self.tokens, self.max_concurrency

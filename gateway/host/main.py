@@ -6,6 +6,7 @@ import signal
 from contextlib import closing
 from socket import socket
 
+from engines.open_files import allow_many_files
 from engines.paths import state_dir
 from gateway.access.guard import is_loopback
 from gateway.access.keyring import known_keys
@@ -16,7 +17,7 @@ from gateway.errors import SetupError
 from gateway.host.host import Desk, Host
 from gateway.host.record import local_url, recorded
 from gateway.host.signals import Stop
-from gateway.host.sockets import allow_many_files, bind, is_listening
+from gateway.host.sockets import bind, is_listening
 from gateway.state.settings import Settings
 from gateway.state.sqlite import SqliteStore
 from gateway.tasks import every, first_of

@@ -1,9 +1,7 @@
 """The sockets that clients connect to."""
 
 import errno
-import resource
 import socket
-from contextlib import suppress
 
 from gateway.config import ServerConfig
 from gateway.errors import SetupError
@@ -39,10 +37,3 @@ def is_listening(listener: socket.socket) -> bool:
         return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
     except OSError as error:
         return error.errno == errno.ENOPROTOOPT  # macOS does not tell
-
-
-def allow_many_files() -> None:
-    """Each stream takes two, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536) if hard == resource.RLIM_INFINITY else hard, hard))

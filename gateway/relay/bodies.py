@@ -4,7 +4,6 @@ import msgspec
 from msgspec import Raw
 
 Fields = dict[str, Raw]
-BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 # A repeated or escaped key comes out once and plain, with its last value.
 decode_fields = msgspec.json.Decoder(Fields).decode

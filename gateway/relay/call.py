@@ -9,8 +9,9 @@ import xxhash
 from msgspec import Raw
 
 from engines.client import JSON
+from engines.protocol import BAD_JSON
 from gateway.errors import ApiError
-from gateway.relay.bodies import BAD_JSON, Fields, decode_fields, encode, opens_with, raw
+from gateway.relay.bodies import Fields, decode_fields, encode, opens_with, raw
 from gateway.relay.endpoints import CHAT, Endpoint
 
 BYTES_PER_TOKEN = 4

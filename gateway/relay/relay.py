@@ -77,7 +77,7 @@ class Relay:
 
     def model_for(self, name: str, caller: Caller) -> Model:
         model = self._fleet.by_name.get(name)
-        if model and (caller.models is None or not caller.models.isdisjoint(model.names)):
+        if model and caller.may_use(model.names):
             return model
         known = ", ".join(list(self.models_of(caller))[:20]) or "none"
         message = f"The model `{name[:256]}` does not exist, or this key may not use it. Available: {known}."
@@ -88,7 +88,7 @@ class Relay:
         return {
             name: model
             for model in self._fleet.models.values()
-            if caller.models is None or not caller.models.isdisjoint(model.names)
+            if caller.may_use(model.names)
             for name in (model.name, *model.config.aliases)
         }
 

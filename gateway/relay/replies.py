@@ -5,9 +5,9 @@ import re
 import msgspec
 
 from engines.errors import ReplyBroken
-from engines.protocol import FAILED_FINISHES, Usage, error_message
+from engines.protocol import BAD_JSON, FAILED_FINISHES, Usage, error_message
 from gateway.errors import ApiError
-from gateway.relay.bodies import BAD_JSON, renamed
+from gateway.relay.bodies import renamed
 from gateway.relay.call import Call
 from gateway.relay.streams import EventStream
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from engines.protocol import Usage
+from engines.protocol import BAD_JSON, Usage
 from gateway.fleet.backend import Backend
-from gateway.relay.bodies import BAD_JSON, Fields, encode, raw
+from gateway.relay.bodies import Fields, encode, raw
 from gateway.relay.call import Call
 from gateway.relay.completions import CompletionStream
 from gateway.relay.endpoints import CHAT

@@ -8,9 +8,9 @@ import msgspec
 
 from engines import sse
 from engines.errors import EngineError, ReplyBroken, RequestRefused
-from engines.protocol import Usage
+from engines.protocol import BAD_JSON, Usage
 from gateway.errors import ApiError
-from gateway.relay.bodies import BAD_JSON, renamed
+from gateway.relay.bodies import renamed
 from gateway.relay.call import Call
 
 _LAST_EVENTS = frozenset({"response.completed", "response.incomplete", "message_stop", "transcript.text.done"})

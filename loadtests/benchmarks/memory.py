@@ -1,10 +1,10 @@
 """The gateway's resident memory over a million requests, and with 10,000 streams open. Needs wrk."""
 
 import asyncio
-import resource
 
 import uvloop
 
+from engines.open_files import allow_many_files
 from loadtests.benchmarks import peers
 from loadtests.benchmarks.proxy import standin
 from loadtests.benchmarks.proxy_load import open_streams, send_requests
@@ -36,7 +36,6 @@ def with_many_streams() -> None:
 
 
 if __name__ == "__main__":
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     with_many_streams()
     over_many_requests()

@@ -9,7 +9,7 @@ import msgspec
 from engines import sse
 from engines.client import Headers
 from engines.errors import EngineError, ReplyBroken
-from engines.protocol import FAILED_FINISHES, Choice, Usage, error_message
+from engines.protocol import BAD_JSON, FAILED_FINISHES, Choice, Usage, error_message
 from loadtests.measures import time_per_output_token
 
 MAX_CAUSE_CHARACTERS = 200
@@ -131,7 +131,7 @@ class Meter:
     def _hear(self, payload: bytes, now: float) -> None:
         try:
             event = _decode(payload)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except BAD_JSON as error:
             self.fail(f"the reply is not in OpenAI's format: {error}")
             return
         if event.error:

@@ -3,19 +3,16 @@
 import asyncio
 import gc
 import os
-import resource
 import sys
-from contextlib import suppress
 from time import process_time
 
 import uvloop
 
+from engines.open_files import allow_many_files
 from loadtests.running.course import Job
 from loadtests.running.driver import Driver
 from loadtests.running.messages import LAG_PROBE_S, REPORT_EVERY_S, Order, Report, claim_stdout, pack, read_order
 from loadtests.running.meter import Sample
-
-OPEN_FILES = 1_000_000
 
 
 class Shift:
@@ -72,9 +69,7 @@ async def work() -> None:
 
 
 if __name__ == "__main__":
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES if hard == resource.RLIM_INFINITY else hard, hard))
+    allow_many_files()
     try:
         uvloop.Loop().run_until_complete(work())
     except Exception:
