@@ -71,7 +71,8 @@ class _Local:
             self._call.set_running_or_notify_cancel()  # a reader that gives up does not cancel it for the others
             threading.Thread(target=self._answer, args=(self._call,), name="gpu-readings", daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._call), TIMEOUT_S)
+            async with asyncio.timeout(TIMEOUT_S):
+                return await asyncio.wrap_future(self._call)
         except TimeoutError:
             raise EngineError(f"the GPU driver has not answered for {TIMEOUT_S:g} s") from None
 
