@@ -41,14 +41,6 @@ class Choice(msgspec.Struct, gc=False):
         return bool(self.text)
 
 
-class Chunk(msgspec.Struct, gc=False):
-    """One event of a streamed chat or text completion."""
-
-    choices: tuple[Choice, ...] = ()
-    usage: Usage | None = None
-    error: Any = None
-
-
 class ModelCard(msgspec.Struct, omit_defaults=True):
     """An entry of `/v1/models`. vLLM fills the first four fields; our own engines fill them all."""
 
@@ -72,8 +64,6 @@ FEATURES = frozenset(
 )
 FAILED_FINISHES = frozenset({"abort", "error"})  # finish reasons with which vLLM reports that it gave up
 BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what decoding someone else's bytes can raise
-
-decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
 def error_body(message: str, kind: str, code: str | None = None, param: str | None = None) -> bytes:
