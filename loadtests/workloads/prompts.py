@@ -34,6 +34,11 @@ def words(key: str, count: int) -> str:
     return text.decode()
 
 
+def salt_mark(salt: str) -> str:
+    """What goes before the user's own prompts. Its length in tokens is the same for every salt."""
+    return f"[{words(salt, SALT_WORDS)} ]\n"
+
+
 class Dialect(msgspec.Struct, frozen=True):
     """What a server accepts, and how it counts."""
 
@@ -96,7 +101,7 @@ class Prompts(msgspec.Struct, frozen=True):
 def _own(turns: Conversation, salt: str) -> list[dict[str, Any]]:
     """One salt for a whole pass keeps what the user's prompts share among themselves."""
     first, *rest = [message for request in turns for message in (request.body or {})["messages"]]
-    mark, content = f"[{words(salt, SALT_WORDS)[1:]}]\n", first.get("content") or ""
+    mark, content = salt_mark(salt), first.get("content") or ""
     salted = mark + content if isinstance(content, str) else [{"type": "text", "text": mark}, *content]
     return [{**first, "content": salted}, *rest]
 
