@@ -1,5 +1,6 @@
 """What an engine says about its own load, read from vLLM's Prometheus metrics."""
 
+import math
 import re
 from collections import defaultdict
 
@@ -30,12 +31,13 @@ class EngineLoad(msgspec.Struct, frozen=True):
 def parse_load(page: bytes) -> EngineLoad:
     """Raises ValueError on a malformed page."""
     values: defaultdict[str, list[float]] = defaultdict(list)
+    caches = []
     for family in text_string_to_metric_families(b"".join(_WANTED.findall(b"\n" + page)).decode()):
         for sample in family.samples:
-            name = sample.name.removeprefix("vllm:")
-            value = _capacity(sample.labels) if name == "cache_config_info" else sample.value
-            if value is not None:
-                values[name].append(value)
+            if sample.name == "vllm:cache_config_info":
+                caches.append(sample.labels)
+            elif math.isfinite(sample.value):
+                values[sample.name.removeprefix("vllm:")].append(sample.value)
 
     def total(*names: str) -> float | None:
         return next((sum(values[name]) for name in names if name in values), None)
@@ -45,7 +47,7 @@ def parse_load(page: bytes) -> EngineLoad:
         running=total("num_requests_running"),
         waiting=total("num_requests_waiting"),
         kv_usage=sum(usage) / len(usage) if usage else None,
-        kv_tokens=int(total("cache_config_info") or 0) or None,
+        kv_tokens=_capacity(caches) or None,
         prompt_tokens=total("prompt_tokens_total"),
         generated_tokens=total("generation_tokens_total"),
         preemptions=total("num_preemptions_total"),
@@ -54,8 +56,11 @@ def parse_load(page: bytes) -> EngineLoad:
     )
 
 
-def _capacity(labels: dict[str, str]) -> int | None:
-    tokens, blocks, size = (labels.get(key, "") for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size"))
-    if tokens.isdigit():
-        return int(tokens)
-    return int(blocks) * int(size) if blocks.isdigit() and size.isdigit() else None
+def _capacity(ranks: list[dict[str, str]]) -> int:
+    """Each data-parallel rank states its own tokens, but the blocks of all ranks together."""
+
+    def count(labels: dict[str, str], key: str) -> int:
+        return int(labels[key]) if labels.get(key, "").isdecimal() else 0
+
+    by_blocks = max((count(rank, "num_gpu_blocks") * count(rank, "block_size") for rank in ranks), default=0)
+    return sum(count(rank, "kv_cache_size_tokens") for rank in ranks) or by_blocks

@@ -40,14 +40,16 @@ class AmdTools:
             raise EngineError("found neither the amdsmi package nor the amd-smi or rocm-smi command")
 
     def read(self, indices: list[int] | None) -> list[GpuReading]:
+        wanted = {gpu.pci_address: gpu for gpu in self._gpus if indices is None or gpu.index in indices}
         if self._amd_smi:
-            parse = _from_amd_smi
-            cards = {self._addresses.get(card.get("gpu")): card for card in _cards(_run(self._amd_smi, "metric"))}
+            # Each card takes over 100 ms, and every replica has a reader of its own.
+            numbers = [str(number) for number, address in self._addresses.items() if address in wanted]
+            parse, output = _from_amd_smi, _run(self._amd_smi, "metric", "--gpu", *numbers) if numbers else []
+            cards = {self._addresses.get(card.get("gpu")): card for card in _cards(output)}
         else:
             parse = _from_rocm_smi
             cards = {card.get("PCI Bus", "").lower(): card for card in _cards(_run(self._rocm_smi, *_ROCM_SMI_FLAGS))}
-        wanted = [gpu for gpu in self._gpus if indices is None or gpu.index in indices]
-        return [parse(gpu, cards[gpu.pci_address]) for gpu in wanted if gpu.pci_address in cards]
+        return [parse(gpu, cards[address]) for address, gpu in wanted.items() if address in cards]
 
 
 def _from_amd_smi(gpu: Gpu, card: Json) -> GpuReading:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,9 +12,19 @@ from engines.gpus.reading import MIB, GpuReading, fraction, level, number, whole
 
 _WANTED = re.compile(
     rb"^(?:DCGM_FI_DEV_|(?:amd_)?gpu_(?:gfx_activity|\w+_(?:vram|temperature|power)|power_usage|energy_consumed"
-    rb"|ecc_\w*correct_total|violation_\w+_percentage)\b).*",
+    rb"|ecc_\w*correct_total|violation_\w+_residency_\w+)\b).*",
     re.MULTILINE,
 )
+# Time spent at a power or heat limit. AMD counts other "violations" too, which an idle card also has.
+_DCGM_LIMITS = (
+    "POWER_VIOLATION",
+    "THERMAL_VIOLATION",
+    "GPU_POWER_THROTTLE_SECONDS_TOTAL",
+    "GPU_THERMAL_THROTTLE_SECONDS_TOTAL",
+)
+_AMD_LIMITS = [
+    f"violation_{limit}_residency" for limit in ("ppt", "socket_thermal", "hbm_thermal", "vr_thermal", "processor_hot")
+]
 
 
 @dataclass
@@ -33,7 +44,7 @@ class _Card:
 
 
 class ExporterPages:
-    """Reads one exporter's pages in turn, since DCGM may tell of throttling only by counters."""
+    """Reads one exporter's pages in turn, since it may tell of throttling only by counters."""
 
     def __init__(self) -> None:
         self._last: dict[int, tuple[_Card, bool | None]] = {}
@@ -49,13 +60,14 @@ class ExporterPages:
                     card.labels = sample.labels
                     name = sample.name.removeprefix("DCGM_FI_DEV_").removeprefix("amd_").removeprefix("gpu_")
                     card.series[name][sample.labels.get("GPU_I_ID", "")] = sample.value
-        return [(self._nvidia if nvidia else _amd)(index, cards[nvidia, index]) for nvidia, index in sorted(cards)]
+        return [(self._nvidia if nvidia else self._amd)(index, cards[nvidia, index]) for nvidia, index in sorted(cards)]
 
     def _nvidia(self, index: int, card: _Card) -> GpuReading:
         """Where there are two names, the second came with dcgm-exporter 4.9."""
         get, ratio = card.get, card.get("GPU_UTIL_RATIO")
         used, free, reserved = (card.total(f"FB_{part}", MIB) for part in ("USED", "FREE", "RESERVED"))
         added_up = None if used is None or free is None else used + free + (reserved or 0)
+        reasons = whole(get("CLOCKS_EVENT_REASONS"), get("CLOCK_THROTTLE_REASONS"))
         return GpuReading(
             index=index,
             vendor="cuda",
@@ -67,41 +79,39 @@ class ExporterPages:
             temperature_c=level(get("GPU_TEMP"), get("GPU_TEMP_CELSIUS")),
             power_w=level(get("POWER_USAGE"), get("BOARD_POWER_WATTS")),
             energy_j=number(number(get("TOTAL_ENERGY_CONSUMPTION"), scale=1e-3), get("GPU_ENERGY_JOULES_TOTAL")),
-            throttled=self._throttled(index, card),
+            throttled=self._grew(index, card, _DCGM_LIMITS) if reasons is None else bool(reasons & THROTTLE_REASONS),
             ecc_corrected=whole(get("ECC_SBE_VOL_TOTAL")),
             ecc_uncorrected=whole(get("ECC_DBE_VOL_TOTAL")),
         )
 
-    def _throttled(self, index: int, card: _Card) -> bool | None:
-        reasons = whole(card.get("CLOCKS_EVENT_REASONS"), card.get("CLOCK_THROTTLE_REASONS"))
-        if reasons is not None:
-            return bool(reasons & THROTTLE_REASONS)
+    def _amd(self, index: int, card: _Card) -> GpuReading:
+        get = card.get
+        shares = [share for limit in _AMD_LIMITS if (share := get(f"{limit}_percentage")) is not None]
+        counters = (f"{limit}_accumulated" for limit in _AMD_LIMITS)  # all there is in high-resolution mode
+        throttled = any(shares) if shares else self._grew(index, card, counters)
+        # Only the first partition of a card has sensors. The others' zeros mean nothing.
+        has_sensors = not whole(card.labels.get("gpu_partition_id"))
+        return GpuReading(
+            index=index,
+            vendor="rocm",
+            name=card.labels.get("card_model"),
+            uuid=card.labels.get("gpu_uuid"),
+            utilization=fraction(get("gfx_activity")) if has_sensors else None,
+            vram_used_bytes=card.total("used_vram", MIB),
+            vram_total_bytes=card.total("total_vram", MIB),
+            temperature_c=level(get("junction_temperature"), get("edge_temperature")),
+            power_w=level(get("power_usage"), get("package_power"), get("average_package_power")),
+            energy_j=number(get("energy_consumed"), scale=1e-6) or None,
+            throttled=throttled if has_sensors else None,
+            ecc_corrected=whole(get("ecc_correct_total")),
+            ecc_uncorrected=whole(get("ecc_uncorrect_total")),
+        )
+
+    def _grew(self, index: int, card: _Card, counters: Iterable[str]) -> bool | None:
         before, verdict = self._last.get(index, (_Card(), None))
         if card != before:  # between its own readings, the exporter serves the same page again
-            pairs = [(before.get(name), card.get(name)) for name in ("POWER_VIOLATION", "THERMAL_VIOLATION")]
+            pairs = [(before.get(name), card.get(name)) for name in counters]
             rises = [new > old for old, new in pairs if old is not None and new is not None]
             verdict = any(rises) if rises else None
         self._last[index] = card, verdict
         return verdict
-
-
-def _amd(index: int, card: _Card) -> GpuReading:
-    get = card.get
-    violations = [share for name in card.series if name.startswith("violation_") and (share := get(name)) is not None]
-    # Only the first partition of a card has sensors. The others' zeros mean nothing.
-    has_sensors = not whole(card.labels.get("gpu_partition_id"))
-    return GpuReading(
-        index=index,
-        vendor="rocm",
-        name=card.labels.get("card_model"),
-        uuid=card.labels.get("gpu_uuid"),
-        utilization=fraction(get("gfx_activity")) if has_sensors else None,
-        vram_used_bytes=card.total("used_vram", MIB),
-        vram_total_bytes=card.total("total_vram", MIB),
-        temperature_c=level(get("junction_temperature"), get("edge_temperature")),
-        power_w=level(get("power_usage"), get("package_power"), get("average_package_power")),
-        energy_j=number(get("energy_consumed"), scale=1e-6) or None,
-        throttled=any(violations) if violations and has_sensors else None,
-        ecc_corrected=whole(get("ecc_correct_total")),
-        ecc_uncorrected=whole(get("ecc_uncorrect_total")),
-    )

@@ -1,7 +1,6 @@
 """Where GPU readings come from: this machine's drivers, or another machine's exporter."""
 
 import asyncio
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -17,6 +16,7 @@ from engines.gpus.exporters import ExporterPages
 from engines.gpus.kfd import amd_gpus
 from engines.gpus.nvidia import Nvml
 from engines.gpus.reading import GpuReading
+from engines.threads import detached
 
 TIMEOUT_S = 15.0
 MAX_PAGE_BYTES = 8 * 1024 * 1024
@@ -56,7 +56,7 @@ def open_driver(vendor: str, root: Path = Path("/")) -> Driver:
 
 
 class _Local:
-    """A sick GPU can hang a driver call for good. So there is one call at a time, in a thread that exit abandons."""
+    """A sick GPU can hang a driver call for good. So there is one call at a time."""
 
     def __init__(self, vendor: str, gpus: list[int] | None, root: Path) -> None:
         self._vendor, self._gpus, self._root = vendor, gpus, root
@@ -67,11 +67,9 @@ class _Local:
         if self._gpus == []:
             return []
         if self._call is None or self._call.done():
-            self._call = Future()
-            self._call.set_running_or_notify_cancel()  # a reader that gives up does not cancel it for the others
-            threading.Thread(target=self._answer, args=(self._call,), name="gpu-readings", daemon=True).start()
+            self._call = detached(self._ask)
         try:
-            async with asyncio.timeout(TIMEOUT_S):
+            async with asyncio.timeout(TIMEOUT_S):  # `wait_for` can swallow a cancellation in Python 3.11
                 return await asyncio.wrap_future(self._call)
         except TimeoutError:
             raise EngineError(f"the GPU driver has not answered for {TIMEOUT_S:g} s") from None
@@ -79,12 +77,14 @@ class _Local:
     def close(self) -> None:
         self._driver = None
 
-    def _answer(self, call: Future[list[GpuReading]]) -> None:
+    def _ask(self) -> list[GpuReading]:
         try:
             self._driver = driver = self._driver or open_driver(self._vendor, self._root)
-            call.set_result(_chosen(driver.read(self._gpus), self._gpus, "the driver"))
+            return _chosen(driver.read(self._gpus), self._gpus, "the driver")
+        except EngineError:
+            raise
         except Exception as error:
-            call.set_exception(error if isinstance(error, EngineError) else EngineError(f"cannot read GPUs: {error!r}"))
+            raise EngineError(f"cannot read GPUs: {error!r}") from None
 
 
 class _Exporter:

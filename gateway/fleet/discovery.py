@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import socket
-import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
+
+from engines.threads import detached
 
 PATIENCE_S = 1.0  # a slower answer is taken at a later refresh, and holds up no other name
 _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
@@ -35,10 +35,7 @@ class Discovery:
 
 
 def _start_lookup(host: str) -> asyncio.Future[list[str] | None]:
-    """In a thread of its own: a resolver that hangs must not fill the shared pool, or hold up our exit."""
-    answer: Future[list[str] | None] = Future()
-    threading.Thread(target=lambda: answer.set_result(_look_up(host)), daemon=True).start()
-    return asyncio.wrap_future(answer)
+    return asyncio.wrap_future(detached(lambda: _look_up(host)))
 
 
 def _look_up(host: str) -> list[str] | None:

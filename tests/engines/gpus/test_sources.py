@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import threading
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import msgspec
@@ -88,6 +89,19 @@ async def test_a_hung_driver_holds_one_thread_and_not_the_loop(monkeypatch):
     release.set()
 
 
+async def test_a_reading_can_be_cancelled_just_as_it_completes(monkeypatch):
+    call = Future()
+    call.set_running_or_notify_cancel()
+    monkeypatch.setattr(sources, "detached", lambda _: call)
+    reader = asyncio.create_task(local_source("cuda", None).read())
+    await asyncio.sleep(0)
+    call.set_result([])
+    await asyncio.sleep(0)  # the loop has the result, and the reader has not yet woken
+    assert reader.cancel()
+    await asyncio.wait([reader])
+    assert reader.cancelled()
+
+
 async def test_the_amd_smi_library_on_an_mi300x(host, monkeypatch):
     def temperature(_, sensor, __):
         if sensor == "edge":
@@ -155,6 +169,15 @@ async def test_amd_smi_in_rocm_7(host):
     }
     expected = {"vram_used_bytes": 283 * MIB, "temperature_c": 48, "ecc_corrected": 0, "throttled": True}
     assert await read_with(host, "amd-smi", json.dumps({"gpu_data": [card]})) == expected
+
+
+async def test_amd_smi_is_asked_for_our_cards_only_and_by_its_own_numbers(host):
+    listing = json.dumps([{"gpu": 0, "bdf": "0000:06:00.0"}, {"gpu": 1, "bdf": "0000:05:00.0"}])
+    metric = json.dumps([{"gpu": 1, "power": {"socket_power": 7}}])
+    answers = {"list --json": listing, "metric --gpu 1 --json": metric}
+    host.command("amd-smi", f"import sys; print({answers!r}[' '.join(sys.argv[1:])])")
+    (reading,) = await local_source("rocm", [0], amd_root(host.root, kfd_node(bus=5), kfd_node(bus=6))).read()
+    assert (reading.index, reading.power_w) == (0, 7)
 
 
 async def test_recorded_rocm_smi(host):
@@ -237,10 +260,24 @@ def test_mig_instances_add_up_and_pods_do_not():
     assert known(*ExporterPages().parse(text)) == {"vram_used_bytes": 20 * MIB, "power_w": 90}
 
 
-def test_dcgm_throttling_holds_until_the_exporter_reads_again():
+@pytest.mark.parametrize(
+    ("labels", "prefix", "counter"),
+    [
+        ('gpu="0"', "DCGM_FI_DEV_", "POWER_VIOLATION"),
+        ('gpu="0"', "DCGM_FI_DEV_", "GPU_THERMAL_THROTTLE_SECONDS_TOTAL"),
+        ('gpu_id="0"', "gpu_", "violation_ppt_residency_accumulated"),
+    ],
+)
+def test_throttling_from_counters_holds_until_the_exporter_reads_again(labels, prefix, counter):
     pages, steps = ExporterPages(), [(1, 0), (2, 7), (2, 7), (3, 7)]
-    texts = [page('gpu="0"', "DCGM_FI_DEV_", TOTAL_ENERGY_CONSUMPTION=mj, POWER_VIOLATION=us) for mj, us in steps]
+    texts = [page(labels, prefix, energy_consumed=energy, **{counter: time}) for energy, time in steps]
     assert [pages.parse(text)[0].throttled for text in texts] == [None, True, True, False]
+
+
+def test_an_idle_amd_card_is_not_throttled():
+    violations = {"ppt_residency": 0, "low_utilization": 100, "gfx_clock_below_host_limit_total": 100}
+    text = page('gpu_id="0"', "gpu_violation_", **{f"{name}_percentage": share for name, share in violations.items()})
+    assert known(*ExporterPages().parse(text)) == {"throttled": False}
 
 
 @pytest.mark.parametrize("prefix", ["gpu_", "amd_gpu_"])
