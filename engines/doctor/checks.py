@@ -12,7 +12,7 @@ from engines.gpus.compatibility import table, version
 from engines.gpus.gpu import Gpu
 from engines.launch.choice import PROVIDERS
 from engines.launch.container import IMAGES
-from engines.launch.placement import GPU_VENDORS, visible_devices
+from engines.launch.visibility import GPU_VENDORS, visible_devices
 
 _MAKERS = {"cuda": "NVIDIA", "rocm": "AMD"}
 
@@ -95,7 +95,12 @@ def _health(machine: Machine) -> Iterator[Finding]:
 def _vllm(machine: Machine) -> Iterator[Finding]:
     vendors = [vendor for vendor in GPU_VENDORS if _fit_for_vllm(machine, vendor)]
     vllm = machine.vllm
-    for vendor in vendors:
+    oldest = table().oldest_vllm
+    # A build from an untagged checkout calls itself 0.1.
+    if vendors and vllm and (0, 1) < version(vllm.version or "") < version(oldest):
+        problem = f"vLLM {vllm.version} may lack flags that the launcher uses."
+        yield Finding("warning", problem, f"Upgrade it to {oldest} or newer.")
+    for vendor in (vendor for vendor in vendors if vendor not in machine.images):
         install = f"{table().install[vendor]} Or pull {IMAGES[vendor]} and set `image: auto`."
         if vllm is None:
             yield Finding(
@@ -128,6 +133,13 @@ def _rocm(machine: Machine) -> Iterator[Finding]:
         if rocm and (needed := gpu.support.min_rocm) and version(rocm) < version(needed):
             problem = f"vLLM needs ROCm {needed} on {gpu.name}; this is {rocm}."
             yield Finding("error", problem, f"Upgrade ROCm, or pull {IMAGES['rocm']} and set `image: auto`.")
+    targets = sorted({gpu.architecture or "unknown" for gpu in machine.gpus_of("rocm") if gpu.accessible})
+    if cards and len(targets) > 1:
+        yield Finding(
+            "warning",
+            f"The AMD GPUs differ ({', '.join(targets)}), and vLLM chooses its kernels for whichever is first.",
+            "Turn built-in graphics off in the firmware, or take away access to the other kind's render node.",
+        )
     if cards and machine.numa_balancing:
         yield Finding(
             "warning", "Automatic NUMA balancing can stall AMD GPUs.", "Run `sudo sysctl kernel.numa_balancing=0`."

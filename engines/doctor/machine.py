@@ -15,6 +15,7 @@ from engines.gpus.kfd import can_open, read_text
 from engines.gpus.nvidia import Nvml
 from engines.gpus.reading import GpuReading
 from engines.gpus.sources import open_driver
+from engines.launch.choice import pulled_images
 from engines.launch.container import find_runtime
 from engines.launch.installs import Onnx, Vllm, inspect_onnx, inspect_vllm
 
@@ -43,6 +44,7 @@ class Machine(msgspec.Struct, kw_only=True):
     nodes: list[Node] = []
     numa_balancing: bool = False
     container_runtime: str | None = None
+    images: list[str] = []  # the vendors whose vLLM image is pulled
     vllm: Vllm | None = None
     onnx: Onnx = msgspec.field(default_factory=Onnx)
 
@@ -66,6 +68,7 @@ def inspect_hardware(root: Path = Path("/")) -> Machine:
         numa_balancing=read_text(root / "proc/sys/kernel/numa_balancing") not in (None, "0"),
         container_runtime=find_runtime(),
     )
+    machine.images = list(pulled_images(machine.gpus))
     if module := re.search(r"\s(\d{3}(?:\.\d+)+)\s", read_text(root / "proc/driver/nvidia/version") or ""):
         machine.nvidia_driver = module[1]
     with suppress(EngineError):

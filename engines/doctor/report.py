@@ -78,7 +78,7 @@ def examine(root: Path = Path("/")) -> Report:
 
 def judge(machine: Machine) -> Report:
     findings = diagnose(machine)
-    if setup := best_setup(machine.gpus):
+    if setup := best_setup(machine.gpus, machine.vllm, machine.images):
         return Report(machine, findings, "vllm", *setup)
     return Report(machine, findings, "onnx", best_onnx_platform(machine.gpus, machine.onnx), None)
 

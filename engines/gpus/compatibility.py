@@ -22,6 +22,7 @@ class Support(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: Literal[1]
+    oldest_vllm: str
     cuda_drivers: dict[int, int]
     old_driver: str
     install: dict[str, str]

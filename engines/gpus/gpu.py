@@ -13,6 +13,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     architecture: str | None = None  # a compute capability such as "9.0", or a target such as "gfx942"
     vram_bytes: int | None = None
+    vram_used_bytes: int | None = None
     uuid: str | None = None
     pci_address: str | None = None
     render_node: str | None = None
@@ -26,6 +27,11 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def runs_vllm(self) -> bool:
         return self.support.vllm == "yes"
+
+    @property
+    def in_use(self) -> bool:
+        """By more than a desktop takes: vLLM would not find the 92% of its memory that it asks for."""
+        return bool(self.vram_bytes and (self.vram_used_bytes or 0) > 0.08 * self.vram_bytes)
 
     @property
     def partitioned(self) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engines.gpus.compatibility import amd_card, support_for
 from engines.gpus.gpu import Gpu
+from engines.gpus.reading import whole
 
 
 def amd_gpus(root: Path = Path("/")) -> list[Gpu]:
@@ -34,6 +35,7 @@ def _gpu(root: Path, index: int, folder: Path, node: dict[str, int]) -> Gpu:
     location = node.get("location_id", 0)
     slot = f"{node.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 31:02x}"
     card = root / f"sys/bus/pci/devices/{slot}.0"  # partitions are numbered in the function bits
+    partition = read_text(card / "current_compute_partition")
     family = support_for("rocm", architecture).cards
     return Gpu(
         index=index,
@@ -41,11 +43,12 @@ def _gpu(root: Path, index: int, folder: Path, node: dict[str, int]) -> Gpu:
         name=read_text(card / "product_name") or f"AMD {name or family or 'GPU'}",
         architecture=architecture,
         vram_bytes=_properties(folder / "mem_banks/0").get("size_in_bytes") or node.get("local_mem_size") or None,
+        vram_used_bytes=whole(read_text(card / "mem_info_vram_used")) if partition in (None, "SPX") else None,
         uuid=f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None,
         pci_address=f"{slot}.{location & 7}",
         render_node=_render_node(node),
         accessible=can_open(root, "/dev/kfd") and can_open(root, _render_node(node)),
-        partition=read_text(card / "current_compute_partition"),
+        partition=partition,
     )
 
 

@@ -82,6 +82,7 @@ def nvidia_gpus() -> list[Gpu]:
                 name=nvml.ask("DeviceGetName", handle) or "NVIDIA GPU",
                 architecture="{}.{}".format(*capability) if capability else None,
                 vram_bytes=memory.total if memory else None,
+                vram_used_bytes=memory.used if memory else None,
                 uuid=nvml.ask("DeviceGetUUID", handle),
                 partition="MIG" if mig and mig[0] else None,
             )

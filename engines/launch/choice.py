@@ -1,23 +1,23 @@
 """Which engine, on which vendor's GPUs, suits this machine."""
 
-import subprocess
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from engines.gpus.devices import Gpu, find_gpus
-from engines.launch.container import IMAGES, find_runtime
+from engines.launch.container import IMAGES, is_pulled
 from engines.launch.errors import LaunchError
-from engines.launch.installs import Onnx, inspect_onnx, inspect_vllm
-from engines.launch.placement import GPU_VENDORS, Device, visible_devices
-from engines.launch.spec import EngineSpec
+from engines.launch.installs import Onnx, Vllm, inspect_onnx, inspect_vllm
+from engines.launch.spec import PLATFORMS, EngineSpec, Word
+from engines.launch.visibility import GPU_VENDORS, Device, visible_devices
 
 WEIGHTS_SHARE = 0.75  # of GPU memory. The KV cache needs the rest.
 PROVIDERS = {"rocm": "migraphx", "cuda": "cuda", "cpu": "cpu"}  # best first
 
-_PLATFORMS = {"migraphx": "rocm", "cuda": "cuda", "tensorrt": "cuda"}
+_PROVIDER_PLATFORMS = {"migraphx": "rocm", "cuda": "cuda", "tensorrt": "cuda"}
+_WEIGHT_FILES = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.bin")
 
 
 def best_engine(model: str, gpus: list[Gpu] | None = None) -> EngineSpec:
@@ -27,45 +27,50 @@ def best_engine(model: str, gpus: list[Gpu] | None = None) -> EngineSpec:
     except ValidationError:
         raise LaunchError(f"{model!r} is neither a Hugging Face id nor a folder") from None
     gpus = find_gpus() if gpus is None else gpus
-    if not (setup := best_setup(gpus)):
+    if not (setup := best_setup(gpus, inspect_vllm() if gpus else None, pulled_images(gpus))):
         return fallback
     platform, image = setup
-    needed = _gpus_needed(model, vllm_devices(platform, gpus))
-    return EngineSpec(engine="vllm", model=model, vendor=platform, image=image, tensor_parallel=needed)
+    needed = _gpus_needed(model, _vllm_devices(platform, gpus))
+    # Left alone, vLLM refuses to start on a card that cannot hold the model's whole context.
+    args: list[Word] = ["--max-model-len", "auto"]
+    return EngineSpec(engine="vllm", model=model, vendor=platform, image=image, tensor_parallel=needed, args=args)
 
 
-def best_setup(gpus: list[Gpu]) -> tuple[str, str | None] | None:
+def best_setup(gpus: list[Gpu], local: Vllm | None, pulled: Iterable[str]) -> tuple[str, str | None] | None:
     """The vendor that vLLM would run on, and its image if that takes one. An image is never pulled unasked."""
-    platforms = [platform for platform in GPU_VENDORS if vllm_devices(platform, gpus)]
-    if platforms and (local := inspect_vllm()):
-        for platform in platforms:
-            if local.platform in (platform, None):
-                return platform, None
-    return next(((platform, IMAGES[platform]) for platform in platforms if _is_pulled(IMAGES[platform])), None)
+    for platform in _vllm_platforms(gpus):
+        if local and local.platform in (platform, None):
+            return platform, None
+    return next(((platform, IMAGES[platform]) for platform in pulled), None)
 
 
-def vllm_devices(platform: str, gpus: list[Gpu]) -> list[Device]:
-    if all(gpu.vendor != platform for gpu in gpus):
-        return []
-    return [device for device in visible_devices(platform, gpus) or [] if device.runs_vllm]
+def pulled_images(gpus: list[Gpu]) -> Iterator[str]:
+    """The vendors whose GPUs could run vLLM, and whose image is here."""
+    return (platform for platform in _vllm_platforms(gpus) if is_pulled(IMAGES[platform]))
 
 
 def vllm_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
-    if spec.vendor in (*GPU_VENDORS, "cpu"):
+    if spec.vendor in PLATFORMS:
         return spec.vendor
-    if "rocm" in (spec.image or ""):
-        return "rocm"
-    usable = [platform for platform in GPU_VENDORS if vllm_devices(platform, gpus)]
     present = [platform for platform in GPU_VENDORS if any(gpu.vendor == platform for gpu in gpus)]
-    if spec.gpus and not present:
-        raise LaunchError("`gpus` is set, but no GPU was found; see `gateway doctor`, or set `vendor`")
-    return (usable or present or ["cpu"])[0]
+    if spec.image:
+        built_for = "rocm" if "rocm" in spec.image else "cpu" if "-cpu" in Path(spec.image).name else None
+    else:
+        built_for = local.platform if present and (local := inspect_vllm()) else None
+        built_for = built_for if built_for in (*present, "cpu") else None  # a wrong wheel says so as it starts
+    platform = built_for or (_vllm_platforms(gpus) or present or ["cpu"])[0]
+    if spec.gpus and platform == "cpu":
+        why = "this vLLM is a CPU build" if built_for else "no GPU was found"
+        raise LaunchError(f"`gpus` is set, but {why}; see `gateway doctor`, or set `vendor`")
+    return platform
 
 
 def onnx_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
-    if spec.provider and spec.provider != "auto":
-        platform = _PLATFORMS.get(spec.provider.lower().removesuffix("executionprovider"), "cpu")
-    elif spec.vendor in PROVIDERS:
+    if spec.named_provider:
+        platform = platform_of(spec.named_provider)
+        if spec.vendor in PLATFORMS and spec.vendor != platform:
+            raise LaunchError(f"`provider: {spec.provider}` does not run on `vendor: {spec.vendor}`")
+    elif spec.vendor in PLATFORMS:
         platform = spec.vendor
     else:
         platform = best_onnx_platform(gpus, inspect_onnx()) if gpus else "cpu"
@@ -74,9 +79,23 @@ def onnx_platform(spec: EngineSpec, gpus: list[Gpu]) -> str:
     return platform
 
 
+def platform_of(provider: str) -> str:
+    return _PROVIDER_PLATFORMS.get(provider.lower().removesuffix("executionprovider"), "cpu")
+
+
 def best_onnx_platform(gpus: list[Gpu], onnx: Onnx) -> str:
     present = {gpu.vendor for gpu in gpus if visible_devices(gpu.vendor, gpus)}
     return next((vendor for vendor in PROVIDERS if vendor in present and PROVIDERS[vendor] in onnx.providers), "cpu")
+
+
+def _vllm_platforms(gpus: list[Gpu]) -> list[str]:
+    return [platform for platform in GPU_VENDORS if _vllm_devices(platform, gpus)]
+
+
+def _vllm_devices(platform: str, gpus: list[Gpu]) -> list[Device]:
+    if all(gpu.vendor != platform for gpu in gpus):
+        return []
+    return [device for device in visible_devices(platform, gpus) or [] if device.runs_vllm]
 
 
 def _gpus_needed(model: str, devices: list[Device]) -> int:
@@ -90,22 +109,24 @@ def _gpus_needed(model: str, devices: list[Device]) -> int:
 
 def _weight_bytes(model: str) -> int:
     """0 if it cannot be told. vLLM will then say what is wrong with the model."""
-    from huggingface_hub import model_info
-
     try:
-        if (folder := Path(model).expanduser()).is_dir():
-            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-        else:
-            files = model_info(model, files_metadata=True, timeout=10).siblings or []
-            sizes = {file.rfilename: file.size or 0 for file in files}
+        sizes = _file_sizes(model)
     except Exception:
         return 0
-    # Mistral's repositories hold the weights a second time, as consolidated.safetensors.
-    return sum(size for name, size in sizes.items() if fnmatch(name, "model*.safetensors"))
+    # A repository may hold its weights in several formats.
+    totals = (sum(size for name, size in sizes.items() if fnmatch(name, pattern)) for pattern in _WEIGHT_FILES)
+    return next(filter(None, totals), 0)
 
 
-def _is_pulled(image: str) -> bool:
-    if runtime := find_runtime():
-        with suppress(OSError, subprocess.TimeoutExpired):
-            return subprocess.run([runtime, "image", "inspect", image], capture_output=True, timeout=10).returncode == 0
-    return False
+def _file_sizes(model: str) -> dict[str, int]:
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    if not (folder := Path(model).expanduser()).is_dir():
+        try:
+            files = model_info(model, files_metadata=True, timeout=10).siblings or []
+            return {file.rfilename: file.size or 0 for file in files}
+        except Exception:
+            if not isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+                raise
+            folder = Path(config).parent
+    return {file.name: file.stat().st_size for file in folder.iterdir()}

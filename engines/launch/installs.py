@@ -26,6 +26,10 @@ class Vllm(msgspec.Struct, kw_only=True):
 
     @property
     def platform(self) -> str | None:
+        if not self.version:  # behind a wrapper script, we asked some other Python, whose torch says nothing
+            return None
+        if "cpu" in self.version:  # as vLLM itself decides
+            return "cpu"
         return "rocm" if self.rocm else "cuda" if self.cuda else "cpu" if self.torch else None
 
 

@@ -15,10 +15,11 @@ _MASK = "***"
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     name: str
-    url: str
+    port: int
     vendor: str
     gpus: list[int]  # the machine's own numbers, as telemetry has them
-    model: str | None
+    cards: frozenset[str]  # the same across vendors, and with MIG instances, which have no number
+    memory: float | None = None  # the share of each card that it takes, if that is known
     served_name: str
     command: list[str] = field(repr=False)
     env: Env = field(repr=False)  # only what is added or dropped
@@ -26,6 +27,10 @@ class Launch:
     download: list[str] = field(default_factory=list)  # runs first, in view of the user
     cleanup: list[str] = field(default_factory=list)  # runs after every exit
     notes: list[str] = field(default_factory=list)  # what the operator should know or do
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def environment(self) -> dict[str, str]:
         return {name: value for name, value in {**os.environ, **self.env}.items() if value is not None}

@@ -19,7 +19,7 @@ MAX_LINE = 400
 
 _DECORATION = re.compile(
     r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]"  # colours, and whatever else a terminal would act on
-    r"|\(\w+ pid=\d+\) ?|(?:DEBUG|INFO|ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[\S+\] ?"
+    r"|\(\S+ pid=\d+\) ?|(?:DEBUG|INFO|ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[\S+\] ?"
 )
 _WARNING = re.compile(r"WARNING |\[?W\d{3,4} |.*Warning: ")
 _ERROR = re.compile(r"(?:[\w.]*(?:Error|Exception)|(?:[\w .-]+: )?error|docker): \S|Value error, ")
@@ -34,11 +34,15 @@ _STAGES = {
 }
 _CAUSES = [
     (
-        r"Free memory on device .* less than desired",
+        r"Free memory on device .* less than",
         "the GPU is in use. Free it, choose other `gpus`, or pass a lower --gpu-memory-utilization",
     ),
     (
-        r"larger than the available KV cache memory|larger than the maximum number of tokens that can be stored",
+        r"Error in memory profiling",
+        "another program used the GPU while vLLM measured it. Try again, or pass --kv-cache-memory-bytes",
+    ),
+    (
+        r"larger than the available KV cache memory",
         "out of memory for the model's full context. Pass a lower --max-model-len",
     ),
     (
@@ -70,6 +74,11 @@ _CAUSES = [
         r"could not select device driver|unknown or invalid runtime name|unresolvable CDI devices",
         "containers cannot use the GPU. Install and configure the NVIDIA Container Toolkit",
     ),
+    (
+        r"(?i)connect to the docker (?:daemon|API)",
+        "Docker cannot be reached. Start it, and let this user use it",
+    ),
+    (r"short-name ", "Podman will not guess the image's registry. Pull the image first, or give `image` its full name"),
     (
         r"trust_remote_code=True`? to|contains custom code",
         "the model runs its own code. Pass --trust-remote-code to allow it",

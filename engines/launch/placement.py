@@ -1,90 +1,89 @@
-"""Which GPUs each replica gets, and the variables that make it see only those."""
+"""Which cards each engine gets, and how much of their memory."""
 
-import os
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
 
 from engines.gpus.devices import Gpu
 from engines.launch.errors import LaunchError
-from engines.launch.launch import Env
+from engines.launch.launch import Launch
 from engines.launch.spec import EngineSpec
+from engines.launch.visibility import GPU_VENDORS, Device, visible_devices
 
-GPU_VENDORS = ("cuda", "rocm")
-
-
-@dataclass(frozen=True)
-class Device:
-    selector: str  # what the vendor's runtime calls it
-    gpu: Gpu | None  # None if this machine does not show it, as when a config is tried out on a laptop
-
-    @property
-    def index(self) -> int | None:
-        if self.gpu:
-            return self.gpu.index
-        return int(self.selector) if self.selector.isdecimal() else None
-
-    @property
-    def runs_vllm(self) -> bool:
-        return self.gpu is None or self.gpu.runs_vllm
+USABLE_MEMORY = 0.9  # of one card. vLLM takes at least this unless it is told otherwise.
+LEAST_MEMORY = 0.05
 
 
-def visible_devices(platform: str, gpus: list[Gpu]) -> list[Device] | None:
-    """What the variables that this process inherited leave it. None when nothing is known."""
-    ours = [gpu for gpu in gpus if gpu.vendor == platform]
-    devices = [Device(str(gpu.index), gpu) for gpu in ours if gpu.accessible] if ours else None
-    if platform == "cuda":
-        filters = [os.environ.get("CUDA_VISIBLE_DEVICES")]
-    else:  # ROCR filters first and HIP counts within the rest. Here, empty means unset.
-        hip = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-        filters = [os.environ.get("ROCR_VISIBLE_DEVICES") or None, hip or None]
-    for selectors in filters:
-        if selectors is not None:
-            devices = _narrow(devices, selectors)
-    return devices
+class TooFewGpus(LaunchError):
+    pass
 
 
-def _narrow(devices: list[Device] | None, selectors: str) -> list[Device]:
-    """Like the runtimes, stop at the first entry that names no device."""
-    left = []
-    for selector in map(str.strip, selectors.split(",")):
-        named = [
-            device
-            for position, device in enumerate(devices or [])
-            if selector == str(position) or (selector and device.gpu and (device.gpu.uuid or "").startswith(selector))
-        ]
-        if named:
-            left.append(named[0])
-        elif selector.startswith("MIG-") or (devices is None and (selector.isdecimal() or selector.startswith("GPU-"))):
-            left.append(Device(selector, None))
+class Cards:
+    """One machine's, as they are handed out. Engines share a card only if `gpus` says so."""
+
+    def __init__(self, gpus: list[Gpu], staying: Iterable[Launch], leaving: Iterable[Launch]) -> None:
+        self._gpus = gpus
+        self._vacated = {card for launch in leaving for card in launch.cards}
+        # By card and engine: its share of the memory, or None if it has yet to be given one.
+        self._tenants: defaultdict[str, dict[str, float | None]] = defaultdict(dict)
+        for launch in staying:
+            for card in launch.cards:
+                self._tenants[card][launch.name] = launch.memory
+
+    def deal(self, names: list[str], spec: EngineSpec, platform: str) -> list[list[Device]]:
+        """One list of devices for each replica. `spec.gpus` counts within the visible devices."""
+        if platform not in GPU_VENDORS or spec.ray:
+            return [[] for _ in names]
+        each, needed = spec.gpus_each, spec.gpus_each * len(names)
+        visible = visible_devices(platform, self._gpus, as_root=spec.image is not None)
+        if visible is None:
+            numbers = spec.gpus or range(needed + len(self._tenants))
+            unseen = [Device(platform, str(number), None) for number in numbers]
+            chosen = unseen if spec.gpus else self._free(unseen, needed, platform)
+        elif spec.gpus:
+            chosen = _named(visible, spec.gpus, platform)
         else:
-            break
-    return left
+            fit = [device for device in visible if device.runs_vllm or spec.engine != "vllm"]
+            chosen = self._free(fit or visible, needed, platform)
+        hands = [chosen[at : at + each] for at in range(0, needed, each)]
+        for name, devices in zip(names, hands, strict=True):
+            for device in devices:
+                self._tenants[device.card][name] = spec.memory_share
+        return hands
+
+    def memory_for(self, name: str, devices: list[Device]) -> float | None:
+        """What a vLLM that states no share of its own must keep to, once all are dealt. None if it is alone."""
+        shares = []
+        for device in devices:
+            if len(tenants := self._tenants[device.card]) > 1:
+                stated = [share for share in tenants.values() if share is not None]
+                shares.append((USABLE_MEMORY - sum(stated)) / (len(tenants) - len(stated)))
+                if shares[-1] < LEAST_MEMORY:
+                    others = ", ".join(other for other in tenants if other != name)
+                    raise LaunchError(
+                        f"{device.card} has no memory to spare beside {others}. "
+                        "Choose other `gpus`, or give each a --gpu-memory-utilization"
+                    )
+        return min(shares, default=None)
+
+    def _free(self, devices: list[Device], needed: int, platform: str) -> list[Device]:
+        free = [device for device in devices if device.card not in self._tenants]
+        if len(free) >= needed:
+            return sorted(free, key=self._drawbacks)[:needed]
+        lack = f"this takes {needed} {platform} GPU(s), but {len(devices)} can be used here"
+        if holders := dict.fromkeys(name for device in devices for name in self._tenants.get(device.card, ())):
+            taken = f"{', '.join(holders)} took {len(devices) - len(free)}"
+            raise TooFewGpus(f"{lack}, and {taken}. To share a card, name it in the `gpus` of each")
+        raise TooFewGpus(f"{lack}; `gateway doctor` lists them")
+
+    def _drawbacks(self, device: Device) -> tuple[bool, bool]:
+        """A display adapter or an old card comes last, and before it one that another program fills."""
+        return not device.runs_vllm, bool(device.gpu and device.gpu.in_use) and device.card not in self._vacated
 
 
-def place(spec: EngineSpec, platform: str, gpus: list[Gpu]) -> list[list[Device]]:
-    """One list of devices for each replica. `spec.gpus` counts within the visible devices."""
-    if platform not in GPU_VENDORS or spec.ray:
-        return [[] for _ in range(spec.replicas)]
-    each, needed = spec.gpus_each, spec.gpus_each * spec.replicas
-    visible = visible_devices(platform, gpus)
-    if visible is None:
-        chosen = [Device(str(number), None) for number in spec.gpus or range(needed)]
-    elif (highest := max(spec.gpus or [needed - 1])) >= len(visible):
+def _named(visible: list[Device], numbers: list[int], platform: str) -> list[Device]:
+    if max(numbers) >= len(visible):
         raise LaunchError(
-            f"this takes {platform} GPU number {highest}, counting from 0, but {len(visible)} can be used here; "
+            f"this takes {platform} GPU number {max(numbers)}, counting from 0, but {len(visible)} can be used here; "
             "`gateway doctor` lists them"
         )
-    elif spec.gpus:
-        chosen = [visible[number] for number in spec.gpus]
-    else:  # pass over a display adapter or an old card
-        chosen = sorted(visible, key=lambda device: not device.runs_vllm)[:needed]
-    return [chosen[at : at + each] for at in range(0, needed, each)]
-
-
-def selection_env(platform: str, devices: list[Device]) -> Env:
-    if not devices:
-        return {}
-    selectors = ",".join(device.selector for device in devices)
-    if platform == "cuda":
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": selectors}
-    # vLLM refuses to start if these two differ, and ignores ROCR's filter, which the selectors already account for.
-    return {"HIP_VISIBLE_DEVICES": selectors, "CUDA_VISIBLE_DEVICES": selectors, "ROCR_VISIBLE_DEVICES": None}
+    return [visible[number] for number in numbers]

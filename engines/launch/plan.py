@@ -1,12 +1,14 @@
-"""From an engine's options and this machine's hardware to the exact commands. Nothing is started here."""
+"""From the engines' options and this machine's hardware to the exact commands. Nothing is started here."""
 
 import os
 import re
 import secrets
 import sys
-from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from engines.gpus.devices import Gpu, find_gpus
 from engines.launch import container, vllm
@@ -14,48 +16,98 @@ from engines.launch.choice import PROVIDERS, best_engine, onnx_platform, vllm_pl
 from engines.launch.errors import LaunchError
 from engines.launch.installs import find_vllm
 from engines.launch.launch import Env, Launch, shell_line
-from engines.launch.placement import GPU_VENDORS, Device, place, selection_env
+from engines.launch.placement import USABLE_MEMORY, Cards, TooFewGpus
 from engines.launch.spec import EngineSpec
+from engines.launch.visibility import GPU_VENDORS, Device, selection_env
 from engines.ports import free_port
 
-__all__ = ["Launch", "best_engine", "plan"]
+__all__ = ["Launch", "Order", "best_engine", "plan"]
 
 
-def plan(name: str, spec: EngineSpec, served_name: str, gpus: list[Gpu] | None = None) -> list[Launch]:
-    """One launch for each replica. `gpus` stands in for the machine's own."""
-    if spec.engine is None:
-        raise LaunchError(f"{name} names no engine to launch")
-    if spec.engine == "simulated":
-        platform, gpus = "simulated", []
-    else:
-        spec = spec.model_copy(update={"model": _located(spec.model or "")})
-        gpus = find_gpus() if gpus is None else gpus
-        platform = vllm_platform(spec, gpus) if spec.engine == "vllm" else onnx_platform(spec, gpus)
-    placements = place(spec, platform, gpus)
-    replicas_on = Counter(device for devices in placements for device in devices)
-    launches = []
-    for number, (devices, port) in enumerate(zip(placements, _free_ports(spec.replicas), strict=True)):
-        launch = Launch(
-            name=name if spec.replicas == 1 else f"{name}-{number}",
-            url=f"http://127.0.0.1:{port}",
-            vendor=spec.vendor or platform,
-            gpus=[device.index for device in devices if device.index is not None],
-            model=spec.model,
-            served_name=served_name,
-            command=[],
-            env=_environment(spec, platform, devices),
-            startup_timeout_s=spec.startup_timeout_s,
-            notes=_warnings(spec, platform, devices, gpus),
-        )
-        if spec.engine == "vllm":
-            sharing = max((replicas_on[device] for device in devices), default=1)
-            launches.append(_vllm(launch, spec, port, platform, devices, sharing))
-        else:
-            launches.append(_own_engine(launch, spec, port, platform))
+class Order(NamedTuple):
+    name: str
+    spec: EngineSpec
+    served_name: str
+
+    @property
+    def replica_names(self) -> list[str]:
+        return [self.name] if self.spec.replicas == 1 else [f"{self.name}-{n}" for n in range(self.spec.replicas)]
+
+
+class _Placed(NamedTuple):
+    spec: EngineSpec
+    platform: str
+    devices: list[list[Device]]  # by replica
+    notes: list[str]
+
+
+def plan(
+    orders: Sequence[Order],
+    staying: Sequence[Launch] = (),
+    leaving: Sequence[Launch] = (),
+    gpus: list[Gpu] | None = None,
+) -> dict[str, list[Launch]]:
+    """One launch for each replica, beside the engines that run already. `gpus` stands in for the machine's own."""
+    names = [name for order in orders for name in order.replica_names] + [launch.name for launch in staying]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise LaunchError(f"{twice} is the name of both a backend and another's replica")
+    if gpus is None:
+        gpus = find_gpus() if any(order.spec.engine != "simulated" for order in orders) else []
+    cards, placed, launches = Cards(gpus, staying, leaving), {}, {}
+    for order in sorted(orders, key=lambda order: (not order.spec.gpus, order.spec.may_use_cpu)):
+        with _naming(order):
+            placed[order.name] = _place(order, cards, gpus)
+    ports = _free_ports({launch.port for launch in (*staying, *leaving)})
+    for order in orders:
+        with _naming(order):
+            launches[order.name] = list(_launches(order, placed[order.name], cards, gpus, ports))
     return launches
 
 
-def _vllm(launch: Launch, spec: EngineSpec, port: int, platform: str, devices: list[Device], sharing: int) -> Launch:
+@contextmanager
+def _naming(order: Order) -> Iterator[None]:
+    try:
+        yield
+    except LaunchError as error:
+        raise LaunchError(f"{order.name}: {error}") from None
+
+
+def _place(order: Order, cards: Cards, gpus: list[Gpu]) -> _Placed:
+    spec, platform, names = order.spec, "simulated", order.replica_names
+    if spec.engine != "simulated":
+        spec = spec.model_copy(update={"model": _located(spec.model or "")})
+        platform = vllm_platform(spec, gpus) if spec.engine == "vllm" else onnx_platform(spec, gpus)
+    try:
+        return _Placed(spec, platform, cards.deal(names, spec, platform), [])
+    except TooFewGpus:
+        if not spec.may_use_cpu:
+            raise
+    note = "too few GPUs are free, so it runs on the CPU. To share a card, name it in `gpus`"
+    return _Placed(spec.model_copy(update={"provider": "cpu"}), "cpu", cards.deal(names, spec, "cpu"), [note])
+
+
+def _launches(order: Order, placed: _Placed, cards: Cards, gpus: list[Gpu], ports: Iterator[int]) -> Iterator[Launch]:
+    spec, platform = placed.spec, placed.platform
+    for name, devices in zip(order.replica_names, placed.devices, strict=True):
+        launch = Launch(
+            name=name,
+            port=next(ports),
+            vendor=spec.vendor or platform,
+            gpus=[device.index for device in devices if device.index is not None],
+            cards=frozenset(device.card for device in devices),
+            served_name=order.served_name,
+            command=[],
+            env=_environment(spec, platform, devices, gpus),
+            startup_timeout_s=spec.startup_timeout_s,
+            notes=placed.notes + _warnings(spec, platform, devices, gpus),
+        )
+        if spec.engine == "vllm":
+            yield _vllm(launch, spec, platform, devices, None if spec.memory_share else cards.memory_for(name, devices))
+        else:
+            yield _own_engine(launch, spec, platform)
+
+
+def _vllm(launch: Launch, spec: EngineSpec, platform: str, devices: list[Device], memory: float | None) -> Launch:
     name = f"gateway-{re.sub(r'[^a-zA-Z0-9_.-]', '-', launch.name)}-{secrets.token_hex(4)}"
 
     def serve(env: Env, program: str, *flags: str) -> list[str]:
@@ -66,21 +118,26 @@ def _vllm(launch: Launch, spec: EngineSpec, port: int, platform: str, devices: l
     for rank in range(1, 1 if spec.ray else spec.nodes):
         env = launch.env | {"VLLM_HOST_IP": f"NODE_{rank}_ADDRESS"}
         env.pop("PATH", None)  # this machine's
-        worker = serve(env, "vllm", "--headless", *vllm.engine_flags(spec, sharing, rank))
+        worker = serve(env, "vllm", "--headless", *vllm.engine_flags(spec, memory, rank))
         notes.append(f"on node {rank}, run: {shell_line(worker, env)}")
-    flags = vllm.server_flags(port, launch.served_name) + vllm.engine_flags(spec, sharing)
-    command = serve(launch.env, find_vllm() or "vllm", *flags)
-    return replace(launch, command=command, notes=notes, cleanup=container.remove_command(name) if spec.image else [])
+    flags = vllm.server_flags(launch.port, launch.served_name) + vllm.engine_flags(spec, memory)
+    return replace(
+        launch,
+        command=serve(launch.env, find_vllm() or "vllm", *flags),
+        memory=spec.memory_share or memory or USABLE_MEMORY,
+        notes=notes,
+        cleanup=container.remove_command(name) if spec.image else [],
+    )
 
 
-def _own_engine(launch: Launch, spec: EngineSpec, port: int, platform: str) -> Launch:
+def _own_engine(launch: Launch, spec: EngineSpec, platform: str) -> Launch:
     command, download = [sys.executable, "-m", f"engines.{spec.engine}"], []
-    options = {"--port": str(port), "--served-model-name": launch.served_name}
+    options = {"--port": str(launch.port), "--served-model-name": launch.served_name}
     if spec.engine == "onnx" and spec.model:
         command.append(spec.model)
         # Hardware that was asked for is named to the engine, which then fails rather than fall back to the CPU.
-        asked = PROVIDERS[platform] if spec.gpus or spec.vendor in PROVIDERS else None
-        chosen = {"--precision": spec.precision and spec.precision.value, "--provider": spec.provider or asked}
+        provider = None if spec.may_use_cpu else spec.named_provider or PROVIDERS[platform]
+        chosen = {"--precision": spec.precision and spec.precision.value, "--provider": provider}
         options |= {flag: value for flag, value in chosen.items() if value}
         if not Path(spec.model).is_absolute():
             download = [sys.executable, "-m", "engines.launch.download", spec.model]
@@ -90,12 +147,13 @@ def _own_engine(launch: Launch, spec: EngineSpec, port: int, platform: str) -> L
     return replace(launch, command=[*command, *map(str, spec.args)], download=download)
 
 
-def _environment(spec: EngineSpec, platform: str, devices: list[Device]) -> Env:
+def _environment(spec: EngineSpec, platform: str, devices: list[Device], gpus: list[Gpu]) -> Env:
     # An inherited VLLM_API_KEY would lock the gateway out of its own engine.
     private = [name for name in os.environ if re.fullmatch(r"GATEWAY_(?!CACHE_DIR$).*|VLLM_API_KEY", name)]
     env: Env = dict.fromkeys(private)
     if spec.engine == "vllm":
-        env |= vllm.recommended_env(spec, platform, devices)
+        for_ray = [gpu for gpu in gpus if gpu.vendor == platform and gpu.runs_vllm]
+        env |= vllm.recommended_env(spec, platform, [device.gpu for device in devices if device.gpu] or for_ray)
     env |= selection_env(platform, devices)
     return env | {name: None if value is None else str(value) for name, value in spec.env.items()}
 
@@ -124,8 +182,9 @@ def _located(model: str) -> str:
     return model
 
 
-def _free_ports(count: int) -> set[int]:
-    ports: set[int] = set()
-    while len(ports) < count:
-        ports.add(free_port())
-    return ports
+def _free_ports(taken: set[int]) -> Iterator[int]:
+    """An engine that is starting has not bound its port yet, so the system may offer it again."""
+    while True:
+        if (port := free_port()) not in taken:
+            taken.add(port)
+            yield port

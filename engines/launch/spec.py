@@ -1,11 +1,14 @@
 """The options that say which engine to launch, and how."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engines.onnx.settings import Precision
+
+PLATFORMS = ("cuda", "rocm", "cpu")  # any other `vendor` is only a label
 
 _EVERY_ENGINE = ("vllm", "onnx", "simulated")
 _FITS = {
@@ -19,12 +22,15 @@ _RESERVED_FLAGS = {
     **dict.fromkeys(("--api-key", "--ssl-keyfile", "--ssl-certfile"), "only the gateway talks to a launched engine"),
     **dict.fromkeys(("--tensor-parallel-size", "-tp"), "set `tensor_parallel`"),
     **dict.fromkeys(("--pipeline-parallel-size", "-pp"), "set `pipeline_parallel`"),
-    **dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), "set `nodes` and `head_address`"),
+    **dict.fromkeys(("--nnodes", "-n", "--node-rank", "-r", "--master-addr"), "set `nodes` and `head_address`"),
+    "--headless": "set `nodes` and `head_address`",
+    "--grpc": "the gateway talks HTTP to its engines",
     "--served-model-name": "the engine serves the model under the gateway's name for it",
     "--device-ids": "set `gpus`",
     "--provider": "set `provider`",
     "--model": "set `model`",
 }
+_MEMORY_FLAGS = ("--gpu-memory-utilization", "--device-memory-utilization")
 
 Word = str | int | float  # YAML reads 4096 as a number
 
@@ -40,7 +46,7 @@ class EngineSpec(BaseModel):
     gpus: list[Annotated[int, Field(ge=0)]] | None = Field(
         default=None,
         min_length=1,
-        description="The GPUs to use, dealt to the replicas in order. Default: the first that can run the engine.",
+        description="The GPUs to use, dealt to the replicas in order. Default: the first that are free.",
     )
     replicas: int = Field(default=1, ge=1, le=256, description="How many copies of the engine to launch.")
     image: str | None = Field(
@@ -70,14 +76,27 @@ class EngineSpec(BaseModel):
         default=1800, gt=0, description="How long a start may take, up to the first token."
     )
 
-    def has_flag(self, *names: str) -> bool:
-        """vLLM reads `--a_b=1` as `--a-b 1`, and takes the start of a long flag for the whole."""
-        given = [str(word).partition("=")[0].replace("_", "-") for word in self.args]
-        return any(word == name or (len(word) > 3 and name.startswith(word)) for word in given for name in names)
+    def _flag(self, *names: str) -> str | None:
+        """What follows it in `args`. vLLM reads `--a_b=1` as `--a-b 1`, and takes a flag's start for the whole."""
+        words, found = [str(word) for word in self.args], None
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            flag, assigns, value = word.partition("=")
+            flag = flag.replace("_", "-")
+            if any(flag == name or (len(flag) > 3 and name.startswith(flag)) for name in names):
+                found = value if assigns else following
+        return found
 
     @property
-    def data_parallel(self) -> bool:
-        return self.has_flag("--data-parallel-size", "-dp")
+    def _args_add_workers(self) -> bool:
+        return self._flag("--data-parallel-size", "-dp", "--prefill-context-parallel-size", "-pcp") is not None
+
+    @property
+    def memory_share(self) -> float | None:
+        """Of each card, if `args` states it."""
+        with suppress(ValueError):
+            if 0 < (share := float(self._flag(*_MEMORY_FLAGS) or "")) <= 1:
+                return share
+        return None
 
     @model_validator(mode="after")
     def _options_fit_the_engine(self) -> Self:
@@ -90,6 +109,8 @@ class EngineSpec(BaseModel):
             raise ValueError("`container_args` needs `image`")
         if self.engine == "simulated" and self.gpus:
             raise ValueError("the simulated engine uses no `gpus`")
+        if self._flag(*_MEMORY_FLAGS) is not None and not self.memory_share:
+            raise ValueError("--gpu-memory-utilization takes a number above 0, up to 1")
         if self.engine and self.vendor == "cpu" and self.gpus:
             raise ValueError("`vendor: cpu` uses no `gpus`")
         return self
@@ -97,7 +118,7 @@ class EngineSpec(BaseModel):
     @model_validator(mode="after")
     def _words_can_be_passed_on(self) -> Self:
         for flag, instead in _RESERVED_FLAGS.items():
-            if self.has_flag(flag):
+            if self._flag(flag) is not None:
                 raise ValueError(f"`args` cannot hold {flag}: {instead}")
         for word in map(str, self.args + self.container_args):
             if re.match(r"--[\w.-]+\s", word):
@@ -122,8 +143,10 @@ class EngineSpec(BaseModel):
             raise ValueError("an engine that spans `nodes` cannot have `replicas`")
         if self.ray and self.gpus:
             raise ValueError("Ray chooses the GPUs: leave `gpus` out")
-        if self.data_parallel and not (self.gpus or self.ray):
-            raise ValueError("--data-parallel-size needs `gpus`")
+        if self._flag("--distributed-executor-backend") == "ray":
+            raise ValueError("set `ray: true` in place of --distributed-executor-backend ray")
+        if self._args_add_workers and not (self.gpus or self.ray):
+            raise ValueError("--data-parallel-size and --prefill-context-parallel-size need `gpus`")
         if self.engine is None:
             return self
         if self.gpus and len(self.gpus) % self.replicas:
@@ -131,7 +154,7 @@ class EngineSpec(BaseModel):
         each, workers = self.gpus_each, self.tensor_size * self.pipeline_parallel
         if self.engine == "onnx" and each > 1:
             raise ValueError("the ONNX engine runs on one GPU: set `replicas` to use more")
-        if each * self.nodes != workers and not (self.data_parallel or self.ray):
+        if each * self.nodes != workers and not (self._args_add_workers or self.ray):
             raise ValueError(
                 f"`tensor_parallel` x `pipeline_parallel` is {workers}, "
                 f"but a replica has {each} GPU(s) on each of {self.nodes} node(s)"
@@ -139,6 +162,15 @@ class EngineSpec(BaseModel):
         if self.gpus and any(len(set(self.gpus[at : at + each])) < each for at in range(0, len(self.gpus), each)):
             raise ValueError("`gpus` gives one replica the same GPU twice")
         return self
+
+    @property
+    def named_provider(self) -> str | None:
+        return None if self.provider == "auto" else self.provider
+
+    @property
+    def may_use_cpu(self) -> bool:
+        """Whether it is an ONNX engine that was not told where to run."""
+        return self.engine == "onnx" and not (self.gpus or self.named_provider or self.vendor in PLATFORMS)
 
     @property
     def gpus_each(self) -> int:
@@ -149,6 +181,6 @@ class EngineSpec(BaseModel):
 
     @property
     def tensor_size(self) -> int:
-        if self.tensor_parallel or self.data_parallel:
+        if self.tensor_parallel or self._args_add_workers:
             return self.tensor_parallel or 1
         return max(1, self.gpus_each * self.nodes // self.pipeline_parallel)

@@ -88,7 +88,7 @@ class Supervisor:
             self._say(note)
         if self.launch.download:
             await self._download()
-        log = await asyncio.to_thread(Log, f"{self.launch.name}-{self.launch.url.rpartition(':')[2]}")
+        log = await asyncio.to_thread(Log, f"{self.launch.name}-{self.launch.port}")
         with log.file:
             self._say(f"starting; its log is {log.path}")
             while True:

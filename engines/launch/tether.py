@@ -22,7 +22,7 @@ import psutil
 GRACE_S = 5.0  # between SIGTERM and SIGKILL
 POLL_S = 0.05
 CLEAR_S = 30.0  # a process stuck in a GPU driver may never die
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def tethered(command: Sequence[str], cleanup: Sequence[str] = (), grace_s: float = GRACE_S) -> list[str]:
@@ -43,10 +43,9 @@ def _keep(command: list[str], owner: int, cleanup: list[str], grace_s: float) ->
         signal.signal(number, lambda number, _: signals.append(number))
     with suppress(PermissionError):  # the owner has made the session already
         os.setsid()
-    if sys.platform == "linux":  # adopt the descendants whose parents die, so that none slips away
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    try:
-        child = subprocess.Popen(command)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # adopt the descendants whose parents die, so that none slips away
+    try:  # the command hears of our own death too, for when we are killed along with the owner
+        child = subprocess.Popen(command, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM))
     except OSError as error:
         print(f"Error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
@@ -59,8 +58,14 @@ def _keep(command: list[str], owner: int, cleanup: list[str], grace_s: float) ->
     status = child.wait()
     _kill_descendants()
     if cleanup:
-        subprocess.run(cleanup, capture_output=True, timeout=CLEAR_S)
+        with suppress(OSError, subprocess.TimeoutExpired):  # a traceback would pass for the cause of the exit
+            subprocess.run(cleanup, capture_output=True, timeout=CLEAR_S)
     return status if status >= 0 else 128 - status
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _kill_descendants() -> None:

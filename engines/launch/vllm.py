@@ -5,20 +5,18 @@ import shutil
 import sys
 from pathlib import Path
 
+from engines.gpus.devices import Gpu
 from engines.launch.installs import find_vllm
 from engines.launch.launch import Env
-from engines.launch.placement import Device
 from engines.launch.spec import EngineSpec
-
-SHARED_MEMORY_FRACTION = 0.9  # of one card, divided between the replicas on it
 
 # The first three are what the vendor's image sets, and a local install lacks.
 _ROCM = {"HIP_FORCE_DEV_KERNARG": "1", "SAFETENSORS_FAST_GPU": "1", "HSA_NO_SCRATCH_RECLAIM": "1"}
 _MI300 = {"VLLM_ROCM_USE_AITER": "1", "TORCH_BLAS_PREFER_HIPBLASLT": "1"}
 
 
-def engine_flags(spec: EngineSpec, sharing: int, node_rank: int = 0) -> list[str]:
-    """What every node of an engine is given. `sharing` is how many replicas its busiest card holds."""
+def engine_flags(spec: EngineSpec, memory: float | None, node_rank: int = 0) -> list[str]:
+    """What every node of an engine is given. `memory` is its share of a card that it does not have to itself."""
     flags: list[object] = []
     if spec.tensor_size > 1:
         flags += ["--tensor-parallel-size", spec.tensor_size]
@@ -28,8 +26,8 @@ def engine_flags(spec: EngineSpec, sharing: int, node_rank: int = 0) -> list[str
         flags += ["--distributed-executor-backend", "ray"]
     elif spec.nodes > 1:
         flags += ["--nnodes", spec.nodes, "--node-rank", node_rank, "--master-addr", spec.head_address]
-    if sharing > 1 and not spec.has_flag("--gpu-memory-utilization"):
-        flags += ["--gpu-memory-utilization", f"{SHARED_MEMORY_FRACTION / sharing:.3g}"]
+    if memory:
+        flags += ["--gpu-memory-utilization", f"{memory:.3g}"]
     return [str(flag) for flag in (*flags, *spec.args)]
 
 
@@ -38,8 +36,8 @@ def server_flags(port: int, served_name: str) -> list[str]:
     return [*address, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
 
 
-def recommended_env(spec: EngineSpec, platform: str, devices: list[Device]) -> Env:
-    """A variable that the operator has exported keeps its value."""
+def recommended_env(spec: EngineSpec, platform: str, gpus: list[Gpu]) -> Env:
+    """`gpus` are those that it may run on. A variable that the operator has exported keeps its value."""
     env = {"VLLM_NO_USAGE_STATS": "1"}
     if spec.nodes == 1 and not spec.ray:  # vLLM's internal sockets take no key, so keep them off the network
         env["VLLM_HOST_IP"] = "127.0.0.1"
@@ -47,7 +45,7 @@ def recommended_env(spec: EngineSpec, platform: str, devices: list[Device]) -> E
             env["GLOO_SOCKET_IFNAME"] = "lo"
     if platform == "rocm":
         env |= _ROCM
-        if all(device.gpu is None or device.gpu.support.aiter for device in devices):
+        if all(gpu.support.aiter for gpu in gpus):
             env |= _MI300
             if spec.tensor_size > 1:
                 env["NCCL_MIN_NCHANNELS"] = "112"

@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from engines.client import Client
 from engines.errors import EngineError
 from engines.launch.errors import LaunchError
-from engines.launch.plan import Launch, plan
+from engines.launch.plan import Launch, Order, plan
 from engines.launch.spec import EngineSpec
 from engines.launch.supervisor import Supervisor
 from engines.load import parse_load
@@ -26,63 +28,65 @@ class _Group:
     """The replicas of one backend."""
 
     recipe: tuple[str, dict[str, object]]
-    supervisors: list[Supervisor]
-    starts: list[asyncio.Task[str | None]]  # each ends with None, or with the cause of its failure
+    starts: dict[Supervisor, asyncio.Task[str | None]]  # each ends with None, or with the cause of its failure
 
 
-def plan_launches(config: Config, skip: frozenset[str] = frozenset()) -> dict[str, list[Launch]]:
-    """By backend. Blocks while it looks at the GPUs."""
-    launches = {}
-    for name, model in config.models.items():
-        for backend in model.backends:
-            if backend.engine and backend.name not in skip:
-                try:
-                    launches[backend.name] = plan(backend.name, backend, name)
-                except LaunchError as error:
-                    raise SetupError(f"{backend.name}: {error}") from None
-    return launches
+def plan_launches(
+    config: Config, staying: Mapping[str, list[Launch]] = {}, leaving: Sequence[Launch] = ()
+) -> dict[str, list[Launch]]:
+    """By backend, for those that are not `staying`. Blocks while it looks at the GPUs."""
+    orders = [order for order in _orders(config) if order.name not in staying]
+    try:
+        return plan(orders, [launch for launches in staying.values() for launch in launches], leaving)
+    except LaunchError as error:
+        raise SetupError(str(error)) from None
 
 
 class Engines:
     def __init__(self) -> None:
         self._groups: dict[str, _Group] = {}
-        self._retiring: dict[asyncio.Task[None], Supervisor] = {}
+        self._starting: dict[asyncio.Task[Any], Supervisor] = {}
+        self._retiring: dict[asyncio.Task[Any], Supervisor] = {}
 
     @property
     def _supervisors(self) -> list[Supervisor]:
-        return [supervisor for group in self._groups.values() for supervisor in group.supervisors]
+        return [supervisor for group in self._groups.values() for supervisor in group.starts]
 
     async def configure(self, config: Config) -> dict[str, list[EngineAt]]:
         """Engines whose options are unchanged keep running. Nothing changes if a new one cannot be planned."""
         recipes = {
-            backend.name: (name, backend.model_dump(include=set(EngineSpec.model_fields)))
-            for name, model in config.models.items()
-            for backend in model.backends
-            if backend.engine
+            order.name: (order.served_name, order.spec.model_dump(include=set(EngineSpec.model_fields)))
+            for order in _orders(config)
         }
         kept = {name: group for name, group in self._groups.items() if recipes.get(name) == group.recipe}
-        launches = await asyncio.to_thread(plan_launches, config, frozenset(kept))
-        for name, group in self._groups.items():
-            for index, supervisor in enumerate(group.supervisors):
-                if name not in kept:
-                    group.starts[index].cancel()
-                    task = asyncio.create_task(_retire(supervisor, config.server.drain_timeout_s))
-                    self._retiring[task] = supervisor
-                    task.add_done_callback(self._retiring.pop)
-                elif supervisor.state == "failed":  # a reload is how an operator says "try again"
-                    group.starts[index] = asyncio.create_task(self._start(supervisor))
+        dropped = [group for name, group in self._groups.items() if name not in kept]
+        staying = {name: [supervisor.launch for supervisor in group.starts] for name, group in kept.items()}
+        leaving = [*self._retiring.values(), *(supervisor for group in dropped for supervisor in group.starts)]
+        launches = await asyncio.to_thread(plan_launches, config, staying, [old.launch for old in leaving])
+        for group in dropped:
+            for supervisor, start in group.starts.items():
+                start.cancel()
+                task = asyncio.create_task(_retire(supervisor, config.server.drain_timeout_s))
+                self._retiring[task] = supervisor
+                task.add_done_callback(self._retiring.pop)
+        for group in kept.values():
+            for supervisor, start in group.starts.items():
+                if start.done() and supervisor.state == "failed":  # a reload is how an operator says "try again"
+                    group.starts[supervisor] = self._begin(supervisor)
         for name, replicas in launches.items():
             supervisors = [Supervisor(launch, log.info) for launch in replicas]
-            kept[name] = _Group(recipes[name], supervisors, [asyncio.create_task(self._start(s)) for s in supervisors])
+            kept[name] = _Group(recipes[name], {supervisor: self._begin(supervisor) for supervisor in supervisors})
         self._groups = kept
-        return {name: [_at(supervisor.launch) for supervisor in group.supervisors] for name, group in kept.items()}
+        return {name: [_at(supervisor.launch) for supervisor in group.starts] for name, group in kept.items()}
 
     async def until_usable(self, config: Config) -> None:
         """Until every model that has only launched backends has one running."""
         for model in config.models.values():
             if all(backend.engine for backend in model.backends):
                 causes = []
-                for start in asyncio.as_completed([s for b in model.backends for s in self._groups[b.name].starts]):
+                for start in asyncio.as_completed(
+                    [s for b in model.backends for s in self._groups[b.name].starts.values()]
+                ):
                     if not (cause := await start):
                         break
                     causes.append(cause)
@@ -99,21 +103,35 @@ class Engines:
 
     async def stop(self) -> None:
         supervisors = [*self._supervisors, *self._retiring.values()]
-        tasks = [*self._retiring, *(start for group in self._groups.values() for start in group.starts)]
+        tasks = [*self._retiring, *self._starting]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, *(supervisor.stop() for supervisor in supervisors), return_exceptions=True)
 
-    async def _start(self, supervisor: Supervisor) -> str | None:
-        gpus = set(supervisor.launch.gpus)
-        if holders := [task for task, old in self._retiring.items() if gpus & set(old.launch.gpus)]:
-            await asyncio.wait(holders)
+    def _begin(self, supervisor: Supervisor) -> asyncio.Task[str | None]:
+        """vLLM sizes its cache by how a card's free memory changes as it starts, so nothing else may be changing it."""
+        changing = {**self._retiring, **self._starting}
+        ahead = [task for task, other in changing.items() if supervisor.launch.cards & other.launch.cards]
+        task = asyncio.create_task(self._start(supervisor, ahead))
+        self._starting[task] = supervisor
+        task.add_done_callback(self._starting.pop)
+        return task
+
+    async def _start(self, supervisor: Supervisor, ahead: list[asyncio.Task[Any]]) -> str | None:
+        if ahead:
+            log.info(f"{supervisor.launch.name}: waiting for another engine on its GPU to start or stop")
+            await asyncio.wait(ahead)
         try:
             await supervisor.start()
         except LaunchError as error:
             log.error(str(error))
             return str(error)
         return None
+
+
+def _orders(config: Config) -> list[Order]:
+    backends = ((name, backend) for name, model in config.models.items() for backend in model.backends)
+    return [Order(backend.name, backend, name) for name, backend in backends if backend.engine]
 
 
 def _at(launch: Launch) -> EngineAt:

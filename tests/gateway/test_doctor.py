@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engines.doctor.machine import Machine, Node, inspect_hardware
 from engines.doctor.report import judge
-from engines.launch.installs import Onnx, inspect_vllm
+from engines.launch.installs import Onnx, Vllm, inspect_vllm
 from tests.engines.machines import amd_root, cards, h100, host_fixture, kfd_node, sample, write  # noqa: F401
 from tests.processes import GATEWAY
 
@@ -92,6 +92,20 @@ def test_a_partitioned_mi300x_with_the_cuda_wheel(host):
     assert ((report := examine(host)).ok, report.engine, report.vendor) == (True, "vllm", "rocm")
 
 
+def test_a_pulled_image_makes_up_for_the_wrong_wheel(host):
+    host.nvml(h100())
+    host.vllm(hip="7.2.1")
+    host.command("docker", "")
+    report = examine(host)
+    assert (report.findings, report.image) == ([], "vllm/vllm-openai:latest")
+
+
+def test_an_old_vllm_and_amd_gpus_of_two_kinds():
+    gpus, vllm = cards("rocm", 1, "gfx1036") + cards("rocm", 1), Vllm(path="vllm", version="0.9.2", rocm="7.2")
+    report = said(judge(Machine(gpus=gpus, vllm=vllm, onnx=EVERY_PROVIDER)))
+    assert "Upgrade it to 0.26" in report and "differ (gfx1036, gfx942)" in report
+
+
 def test_bindings_without_their_library_do_not_spoil_the_output(host, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     write(host.root / "opt/rocm/share/amd_smi/amdsmi/__init__.py", "print('no library'); raise KeyError('so')")
@@ -124,9 +138,8 @@ def test_device_files_that_the_user_cannot_open(group_may_write, fix):
         ("cuda", "7.0", "CUDA 12 build"),
     ],
 )
-def test_cards_without_vllm_are_pointed_to_what_works(host, vendor, architecture, advice):
-    host.command("vllm", "")
-    report = judge(Machine(gpus=cards(vendor, 2, architecture), onnx=EVERY_PROVIDER))
+def test_cards_without_vllm_are_pointed_to_what_works(vendor, architecture, advice):
+    report = judge(Machine(gpus=cards(vendor, 2, architecture), vllm=Vllm(path="vllm"), onnx=EVERY_PROVIDER))
     assert (len(report.findings), report.engine) == (1, "onnx")
     assert advice in report.findings[0].fix
 

@@ -48,6 +48,14 @@ def test_nvidia_gpus(host):
     assert gpu.runs_vllm and not gpu.partitioned
 
 
+def test_a_card_that_another_program_fills_is_known(host):
+    host.nvml(h100(DeviceGetCount_v2=1, DeviceGetMemoryInfo_v2={"total": 80 * GIB, "used": 70 * GIB}))
+    amd_root(host.root, *(f"{kfd_node(bus=bus)}local_mem_size {192 * GIB}\n" for bus in (5, 6)))
+    for bus, used in (5, 150 * GIB), (6, GIB):
+        write(host.root / f"sys/bus/pci/devices/0000:0{bus}:00.0/mem_info_vram_used", f"{used}\n")
+    assert [gpu.in_use for gpu in find_gpus(host.root)] == [True, True, False]
+
+
 def test_every_card_without_vllm_has_somewhere_to_go():
     assert all(row.advice for row in table().rocm + table().cuda if row.vllm != "yes")
     assert [support_for("cuda", capability).vllm for capability in ("7.0", "7.5", "14.0")] == ["no", "yes", "yes"]

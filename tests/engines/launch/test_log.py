@@ -21,6 +21,10 @@ AFTERMATH = (
         ("ImportError: libcudart.so.13: cannot open shared object file", "wheel was built for another GPU"),
         ("RuntimeError: The NVIDIA driver on your system is too old (found version 12040)", "driver is too old"),
         ("docker: Error response from daemon: unknown or invalid runtime name: nvidia", "Container Toolkit"),
+        ("permission denied while trying to connect to the docker API at unix:///x", "Docker cannot be reached"),
+        ("Error: short-name resolution enforced but cannot prompt without a TTY", "Pull the image first"),
+        (CORE + "AssertionError: Error in memory profiling. Initial free memory 40 GiB", "another program"),
+        ("(SpawnProcess-1 pid=9) ERROR 01-02 13:33:35 [core.py:9] KeyError: 'rope'", "KeyError: 'rope'"),
         ("vllm: error: unrecognized arguments: --nope", "unrecognized arguments: --nope"),
         (
             "ValidationError: 1 validation error for ModelConfig\n  Value error, max_model_len (9) is",

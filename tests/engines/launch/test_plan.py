@@ -6,14 +6,16 @@ import sys
 import pytest
 from pydantic import ValidationError
 
+from engines.launch.choice import best_engine
 from engines.launch.errors import LaunchError
-from engines.launch.plan import best_engine, plan
+from engines.launch.plan import Order, plan
 from engines.launch.spec import EngineSpec
 from tests.engines.machines import cards, write
 
 
 def launches(machine, **options):
-    return plan("e", EngineSpec(**{"engine": "vllm", "model": "a/b", **options}), "llama", machine)
+    spec = EngineSpec(**{"engine": "vllm", "model": "a/b", **options})
+    return plan([Order("e", spec, "llama")], gpus=machine)["e"]
 
 
 def flag(launch, name):
@@ -38,6 +40,10 @@ def flag(launch, name):
         ({"args": ["--host=0.0.0.0"]}, "loopback"),
         ({"args": ["--hos", "0.0.0.0"]}, "loopback"),
         ({"args": ["--tensor_parallel_size", 2]}, "set `tensor_parallel`"),
+        ({"args": ["-n", 2]}, "set `nodes`"),
+        ({"args": ["--distributed-executor-backend=ray"]}, "set `ray: true`"),
+        ({"args": ["--gpu-memory-utilization", 90]}, "up to 1"),
+        ({"args": ["-pcp", 2]}, "need `gpus`"),
         ({"args": ["--max-model-len 4096"]}, "two items"),
         ({"env": {"HIP_VISIBLE_DEVICES": 0}}, "set `gpus`"),
         ({"model": "--help"}, "dash"),
@@ -91,12 +97,14 @@ def test_a_mig_instance_is_passed_on(monkeypatch):
     ("machine", "options", "message"),
     [
         (cards("cuda", 2), {"gpus": [2]}, "GPU number 2, counting from 0, but 2 can be used"),
-        (cards("rocm", 2), {"tensor_parallel": 4}, "GPU number 3"),
+        (cards("rocm", 2), {"tensor_parallel": 4}, "takes 4 rocm GPU.s., but 2 can be used"),
         (cards("rocm", 1, accessible=False), {}, "but 0 can be used"),
         ([], {"gpus": [0]}, "no GPU was found"),
         ([], {"image": "auto"}, "needs a GPU"),
         ([], {"model": "./absent"}, "does not exist"),
         (cards("cuda", 1), {"engine": "onnx", "provider": "cpu", "gpus": [0]}, "no GPU provider"),
+        (cards("cuda", 1), {"engine": "onnx", "provider": "cpu", "vendor": "cuda"}, "does not run on"),
+        (cards("cuda", 1), {"image": "vllm/vllm-openai-cpu", "gpus": [0]}, "a CPU build"),
     ],
 )
 def test_what_the_machine_lacks_is_named(machine, options, message):
@@ -113,6 +121,7 @@ def test_aiter_is_on_only_where_it_is_built_and_wanted(monkeypatch):
         return launches(cards("rocm", 1, architecture), **options)[0].environment().get("VLLM_ROCM_USE_AITER")
 
     assert (aiter("gfx942"), aiter("gfx90a"), aiter("gfx942", env={"VLLM_ROCM_USE_AITER": None})) == ("1", None, None)
+    assert (aiter("gfx942", ray=True), aiter("gfx90a", ray=True)) == ("1", None)
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "0")
     assert aiter("gfx942") == "0"
 
@@ -151,6 +160,24 @@ def test_containers_get_the_devices_and_no_secret_on_the_command_line(host, monk
     assert "--device=nvidia.com/gpu=1" in launches(cards("cuda", 2), image="auto", gpus=[1])[0].command
 
 
+def test_what_a_container_needs_of_its_host(host, monkeypatch, tmp_path):
+    snapshot = write(tmp_path / "cache/models--a--b/snapshots/1/config.json").parent
+    (launch,) = launches(cards("cuda", 1), image="auto", model=str(snapshot))
+    assert f"{tmp_path}/cache:{tmp_path}/cache:ro" in launch.command, "its links lead to the cache's shared blobs"
+    assert flag(launch, "--volume").endswith(":/root/.cache/vllm") and "--runtime" not in launch.command
+    assert launches(cards("rocm", 2, accessible=False), image="auto", gpus=[1])[0].gpus == [1]
+    host.command("podman", "")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    rootless = launches(cards("rocm", 1), image="auto")[0].command
+    assert [word for word in rootless if word.startswith("--group-add")] == ["--group-add=keep-groups"]
+
+
+@pytest.mark.parametrize(("build", "vendor"), [({"cuda": "13.0"}, "cuda"), ({"hip": "7.2"}, "rocm"), ({}, "cpu")])
+def test_the_vendor_is_the_one_that_the_local_vllm_was_built_for(host, build, vendor):
+    host.vllm(**build)
+    assert launches(cards("cuda", 1) + cards("rocm", 1))[0].vendor == vendor
+
+
 def test_secrets_stay_out_of_engines_and_dry_runs(monkeypatch):
     for name in "GATEWAY_ADMIN_TOKEN", "VLLM_API_KEY", "GATEWAY_CACHE_DIR":
         monkeypatch.setenv(name, "hush")
@@ -179,6 +206,7 @@ def test_the_onnx_engine_downloads_only_what_is_not_a_folder(tmp_path):
     assert not launches([], engine="onnx", model=str(tmp_path))[0].download
     (on_amd,) = launches(cards("rocm", 2), engine="onnx", vendor="rocm", gpus=[1])
     assert (flag(on_amd, "--provider"), on_amd.env["HIP_VISIBLE_DEVICES"]) == ("migraphx", "1")
+    assert flag(launches(cards("cuda", 1), engine="onnx", vendor="cuda", provider="auto")[0], "--provider") == "cuda"
 
 
 def test_the_best_engine_follows_the_hardware_and_the_install(host):
@@ -199,3 +227,13 @@ def test_a_large_model_is_spread_over_enough_gpus(host, tmp_path, weight_bytes, 
     for name in "model-00001-of-00001", "consolidated":
         write(tmp_path / f"m/{name}.safetensors", "w" * weight_bytes)
     assert best_engine(str(tmp_path / "m"), cards("cuda", 6, vram_bytes=80)).tensor_parallel == gpus
+
+
+def test_offline_a_models_size_is_read_from_the_cache(host, monkeypatch, tmp_path):
+    host.vllm(cuda="13.0")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hf/hub/models--a--b"
+    write(repository / "refs/main", "1")
+    write(repository / "snapshots/1/config.json")
+    write(repository / "snapshots/1/pytorch_model.bin", "w" * 100)
+    assert best_engine("a/b", cards("cuda", 4, vram_bytes=80)).tensor_parallel == 2

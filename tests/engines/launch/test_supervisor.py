@@ -12,7 +12,7 @@ import uvloop
 
 from engines.launch import log
 from engines.launch.errors import LaunchError
-from engines.launch.plan import plan
+from engines.launch.plan import Order, plan
 from engines.launch.spec import EngineSpec
 from engines.launch.supervisor import Backoff, Supervisor
 from tests.engines.launch.test_tether import alive
@@ -32,7 +32,8 @@ class Stage:
 
     def supervise(self, backoff=None, **options):
         spec = EngineSpec(engine="vllm", model="a/b", env={"SCRIPT": str(self.folder / "script")}, **options)
-        self.supervisors.append(Supervisor(plan("e", spec, "llama", [])[0], self.said.append, backoff or Backoff(0.01)))
+        (launch,) = plan([Order("e", spec, "llama")], gpus=[])["e"]
+        self.supervisors.append(Supervisor(launch, self.said.append, backoff or Backoff(0.01)))
         return self.supervisors[-1]
 
     def pids(self):
@@ -182,7 +183,7 @@ async def test_a_container_is_removed_by_name(stage, keeper_is_killed):
 
 
 async def test_the_simulated_engine_starts():
-    supervisor = Supervisor(plan("sim", EngineSpec(engine="simulated"), "llama")[0], print)
+    supervisor = Supervisor(plan([Order("sim", EngineSpec(engine="simulated"), "llama")])["sim"][0], print)
     await supervisor.start()
     pid = supervisor.pid
     assert "engines.simulated" in psutil.Process(pid).cmdline()
@@ -191,7 +192,9 @@ async def test_the_simulated_engine_starts():
 
 
 async def test_a_flag_that_our_own_engine_lacks_is_named():
-    supervisor = Supervisor(plan("sim", EngineSpec(engine="simulated", args=["--nope"]), "llama")[0], print)
+    supervisor = Supervisor(
+        plan([Order("sim", EngineSpec(engine="simulated", args=["--nope"]), "llama")])["sim"][0], print
+    )
     with pytest.raises(LaunchError, match=r"sim did not start: Error: No such option.*--nope"):
         await supervisor.start()
 

@@ -43,6 +43,20 @@ def test_the_whole_tree_dies_when_its_owner_gets_sigkill(tmp_path):
     assert not any(map(alive, pids))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process of its parent's death")
+def test_the_command_ends_when_its_keeper_gets_sigkill():
+    with subprocess.Popen(
+        tethered(["/bin/sh", "-c", "echo $$; exec /bin/sleep 120"]), stdout=subprocess.PIPE
+    ) as keeper:
+        pid = int(keeper.stdout.readline())
+        keeper.kill()
+    wait_until(lambda: not alive(pid))
+
+
+def test_a_clean_up_that_fails_does_not_hide_the_commands_status():
+    assert subprocess.run(tethered(["/bin/sh", "-c", "exit 7"], ["/absent"])).returncode == 7
+
+
 @pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 7", 7), ("kill -9 $$", 137)])
 def test_the_status_is_the_commands(script, status):
     assert subprocess.run(tethered(["/bin/sh", "-c", script])).returncode == status
