@@ -10,13 +10,15 @@ from urllib.parse import urlsplit
 import msgspec
 import xxhash
 
+from engines.launch.choice import platform_of
+from engines.launch.spec import PLATFORMS
 from gateway.config import BackendConfig, ModelConfig, parse_section
 from gateway.errors import SetupError
 from gateway.fleet.backend import Backend, Place
 from gateway.fleet.discovery import Discovery
 from gateway.fleet.model import Model
 from gateway.fleet.monitor import monitor
-from gateway.host.plan import Plan
+from gateway.host.plan import EngineAt, Plan
 from gateway.observe.counts import Ledger
 from gateway.state.shared import Shared
 from gateway.tasks import every
@@ -41,6 +43,7 @@ class Fleet:
         self._restart = restart
         self._discovery = Discovery()
         self._hosts: set[str] = set()
+        self._providers: dict[str, str] = {}  # by URL: what each launched ONNX engine says that it runs on
         self._monitors: dict[Backend, asyncio.Task[None]] = {}
         for section in DRAINS, BACKENDS, "secrets":
             shared.settings.watch(section, self._rebuild)
@@ -53,6 +56,8 @@ class Fleet:
 
     def configure(self, plan: Plan) -> None:
         self._plan = plan
+        urls = {at.url for replicas in plan.engines.values() for at in replicas}
+        self._providers = {url: provider for url, provider in self._providers.items() if url in urls}
         self._rebuild()
 
     async def run(self) -> None:
@@ -99,11 +104,20 @@ class Fleet:
         model.configure(config, backends)
 
     def _enlist(self, model: Model, place: Place) -> Backend:
-        backend = Backend(place, self._ledger.counts(model.name, place.name, place.vendor), model.refresh)
+        backend = Backend(
+            place, self._ledger.counts(model.name, place.name, place.vendor), partial(self._changed, model)
+        )
         task = asyncio.create_task(monitor(backend, model, partial(self._restart, place.name)))
         task.add_done_callback(partial(self._dismiss, backend))
         self._monitors[backend] = task
         return backend
+
+    def _changed(self, model: Model) -> None:
+        providers = {b.place.url: b.card.provider for b in model.backends if b.config.engine and b.card.provider}
+        if providers.items() - self._providers.items():
+            self._providers |= providers
+            self._rebuild()
+        model.refresh()
 
     def _dismiss(self, backend: Backend, task: asyncio.Task[None]) -> None:
         del self._monitors[backend]
@@ -136,7 +150,7 @@ class Fleet:
                 gpus=tuple(options.gpus) if options.gpus else None,
             )
             if options.engine:
-                for at in self._plan.engines.get(options.name, ()):
+                for at in map(self._as_it_runs, self._plan.engines.get(options.name, ())):
                     yield place._replace(name=at.name, url=at.url, vendor=at.vendor, gpus=tuple(at.gpus)), options
             elif options.discover:
                 self._hosts.add(host := urlsplit(place.url).hostname or "")
@@ -146,6 +160,15 @@ class Fleet:
                     yield place._replace(name=f"{options.name}-{mark}", address=address), options
             else:
                 yield place, options
+
+    def _as_it_runs(self, at: EngineAt) -> EngineAt:
+        """An ONNX engine falls back to the CPU if a GPU provider cannot load its model. Labels and readings follow."""
+        if at.url not in self._providers:
+            return at
+        platform = platform_of(self._providers[at.url])
+        return at._replace(
+            vendor=platform if at.vendor in PLATFORMS else at.vendor, gpus=[] if platform == "cpu" else at.gpus
+        )
 
     def _tell(self, now: float) -> bytes:
         return msgspec.msgpack.encode({name: model.scheduler.news(now) for name, model in self.models.items()})

@@ -5,7 +5,7 @@ from time import monotonic
 
 import msgspec
 
-from engines.client import STALE_CLOSE_S
+from engines.client import CONNECT_TIMEOUT_S, STALE_CLOSE_S
 from engines.errors import EngineError, EngineUnreachable, ReplyBroken, RequestRefused
 from engines.launch.errors import LaunchError
 from engines.launch.probe import gives_output
@@ -14,7 +14,8 @@ from engines.protocol import ModelCard, ModelList
 from gateway.fleet.backend import Backend
 from gateway.fleet.model import Model
 
-TIMEOUT_S = 5.0
+TIMEOUT_S = CONNECT_TIMEOUT_S + 1  # or a host that has vanished would pass for a slow one
+FIRST_TOKEN_S = 60.0
 DESCRIBE_EVERY_S = 30.0  # an engine can be replaced between two health checks
 
 
@@ -26,6 +27,7 @@ class Health:
     def __init__(self, backend: Backend, model: Model) -> None:
         self._backend, self._model = backend, model
         self._describe_at = 0.0
+        self._answered_at = monotonic()
         self._has_metrics = True
 
     async def check(self) -> None:
@@ -39,10 +41,14 @@ class Health:
             if not (backend.starting and backend.config.engine):
                 backend.went_down(str(error))
             return
-        except ReplyBroken as error:  # a busy engine is slow to answer, so only the watchdog may call it dead
+        except ReplyBroken as error:  # a busy engine is slow to answer, so one with work is the watchdog's to judge
+            silent_s = monotonic() - self._answered_at
             if backend.starting:
                 backend.starting = str(error)
                 backend.changed()
+            elif not (was_down or backend.work) and silent_s > backend.config.stall_timeout_s + TIMEOUT_S:
+                backend.hung = True
+                backend.went_down(f"it has not answered for {silent_s:.0f} s")
             return
         if was_down and not backend.hung and breaker.has_rested(monotonic()):
             breaker.close(monotonic())
@@ -76,6 +82,7 @@ class Health:
             if monotonic() - asked_at < STALE_CLOSE_S:  # not slow but cut, as by a port forward with nothing behind it
                 raise EngineUnreachable(str(error)) from None
             raise
+        self._answered_at = monotonic()
         if reply.status >= 500:
             raise RequestRefused(reply.status, "its health check fails")
 
@@ -92,11 +99,8 @@ class Health:
                 raise
             cards = []
         card = self._choose(cards)
-        if (
-            backend.config.engine
-            and backend.starting
-            and not await gives_output(backend.client, card.id, TIMEOUT_S * 12)
-        ):
+        is_new = backend.config.engine and (backend.starting or backend.breaker.certain)  # launched, or restarted
+        if is_new and not await gives_output(backend.client, card.id, FIRST_TOKEN_S):
             raise ReplyBroken("it has not made a token yet")
         with suppress(EngineError):
             backend.version = (await backend.client.call("/version", _Version, timeout_s=TIMEOUT_S)).version
