@@ -5,7 +5,6 @@ import time
 from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict
 
 from gateway.admin.fleet import model_named
 from gateway.admin.replies import json_response, who
@@ -14,16 +13,14 @@ from gateway.errors import ApiError
 from gateway.experiments.arms import arms_of, state_of
 from gateway.experiments.course import Course
 from gateway.experiments.report import report
-from gateway.experiments.settings import Weights
+from gateway.experiments.settings import Section, Weights
 from gateway.fleet.model import Model
 
 if TYPE_CHECKING:
     from gateway.worker import Worker
 
 
-class _Split(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
+class _Split(Section):
     split: Weights
 
 

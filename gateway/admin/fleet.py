@@ -56,9 +56,13 @@ def fleet_routes(worker: "Worker") -> APIRouter:
             raise ApiError(404, "backend_not_found", f"There is no backend `{backend}`. There are: {', '.join(known)}.")
         await settings.put(DRAINS, backend, True)
         events.record("drain", f"{backend} is drained", who=who(request))
-        return json_response(
-            {"backends": [b.name for b in worker.fleet.backends if backend in (b.name, b.config.name)]}
-        )
+        drained = [b for b in worker.fleet.backends if backend in (b.name, b.config.name)]
+        warnings = [
+            f"{model.name} has no other backend that is up, so its requests are refused."
+            for model in worker.fleet.models.values()
+            if set(drained).intersection(model.backends) and not any(b.state == "up" for b in model.backends)
+        ]
+        return json_response({"backends": [b.name for b in drained], "warnings": warnings})
 
     @routes.delete("/drains/{backend}")
     async def undrain(backend: str, request: Request) -> Response:

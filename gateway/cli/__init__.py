@@ -1,5 +1,7 @@
 """The `gateway` command. Commands import what they need when they run, so that `--help` is quick."""
 
+from typing import Annotated
+
 import typer
 
 from gateway.cli import demo, doctor, engine, keys, loadtest, serve, split, status, steer
@@ -10,8 +12,24 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for module in serve, loadtest, status, split, steer, doctor, demo:
     app.add_typer(module.commands)
 app.add_typer(engine.commands, name="engine")
 app.add_typer(keys.commands, name="keys")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"llm-vendor-gateway {version('llm-vendor-gateway')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass

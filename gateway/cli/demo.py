@@ -25,8 +25,11 @@ def demo(
     rate: Annotated[float, Option(min=1, max=500, help="Requests a second.")] = 40,
     port: Annotated[int | None, Option(min=1, max=65535, help="[default: any free one]")] = None,
 ) -> None:
-    """Watch a rollout between two simulated vendors, with traffic and the dashboard. It needs no GPU."""
-    from gateway.dashboard.demo import run
+    """Watch a rollout between two simulated vendors, without a GPU.
+
+    It starts both engines, a gateway and traffic, and prints the dashboard's link.
+    """
+    from gateway.cli.demo_run import run
 
     with plain_errors():
         run(fault, duration, rate, port)

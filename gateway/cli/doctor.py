@@ -1,3 +1,5 @@
+"""`gateway doctor`."""
+
 from typing import Annotated
 
 import typer
@@ -7,7 +9,7 @@ commands = typer.Typer()
 
 @commands.command()
 def doctor(json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False) -> None:
-    """Check this machine's GPUs, drivers and engines, and say how to fix what is wrong."""
+    """Check this machine's GPUs, drivers and engines; suggest fixes."""
     from engines.doctor.report import examine
 
     report = examine()

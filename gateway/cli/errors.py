@@ -15,6 +15,11 @@ def fail(message: object, code: int = 1) -> NoReturn:
     raise typer.Exit(code)
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        typer.echo(f"Warning: {warning}", err=True)
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     try:

@@ -1,13 +1,16 @@
 """`gateway keys`. They are kept in the state folder, so a running gateway sees each change within a second."""
 
+import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
-from gateway.cli.errors import fail, plain_errors
+from engines.errors import EngineError
+from gateway.cli.errors import fail, plain_errors, warn
+from gateway.errors import SetupError
 
 if TYPE_CHECKING:
     from gateway.state.settings import Settings
@@ -20,21 +23,26 @@ def _settings() -> Iterator["Settings"]:
     import asyncio
 
     from engines.paths import state_dir
+    from gateway.host.record import running_gateways
     from gateway.state.settings import Settings
     from gateway.state.sqlite import SqliteStore
 
     with plain_errors(), closing(SqliteStore(state_dir())) as store:
+        if (url := os.environ.get("GATEWAY_URL")) and not running_gateways():
+            warn(f"keys are kept in {state_dir()}, which no running gateway uses. For {url}, run this on its machine.")
         yield asyncio.run(Settings.read(store))
 
 
 @commands.command()
 def create(
-    name: Annotated[str, typer.Argument(help="Shown in usage totals and logs.")],
-    model: Annotated[list[str] | None, Option(help="A model that it may use. Repeatable.  [default: all]")] = None,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Shown in usage totals and logs.")],
+    model: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A model that it may use. Repeatable.  [default: all]")
+    ] = None,
     priority: Annotated[int, Option(help="In a queue, higher goes first.")] = 0,
     tenant: Annotated[str | None, Option(help="Keys of one tenant share a prefix cache and stored responses.")] = None,
-    requests_per_minute: int | None = None,
-    tokens_per_minute: int | None = None,
+    requests_per_minute: Annotated[int | None, Option(help="[default: no limit]")] = None,
+    tokens_per_minute: Annotated[int | None, Option(help="Input plus output.  [default: no limit]")] = None,
     max_concurrency: Annotated[int | None, Option(help="The most requests that it may have open.")] = None,
 ) -> None:
     """Print a new key. Only its digest is stored, so it cannot be shown again."""
@@ -59,12 +67,33 @@ def create(
         stored = parse_section(KeyConfig, options).model_dump(exclude_defaults=True)
         if name in settings.section(SECTION):
             fail(f"there is already a key named {name}; revoke it first")
+        is_first = not settings.section(SECTION)
         asyncio.run(settings.put(SECTION, name, stored))
     typer.echo(key)
+    if is_first:
+        typer.echo("Requests without a key are now refused, unless auth is off.", err=True)
+    if model:
+        _warn_of_unknown(model)
+
+
+def _warn_of_unknown(models: list[str]) -> None:
+    """Not an error, since a key may be made ahead of its model."""
+    from gateway.cli.admin_client import find_gateway
+
+    with suppress(SetupError, EngineError):
+        if gateway := find_gateway():
+            served = [card["id"] for card in gateway.call("GET", "/v1/models")["data"]]
+            warn(
+                *(
+                    f"the gateway has no model {name}. It has: {', '.join(served)}."
+                    for name in models
+                    if name not in served
+                )
+            )
 
 
 @commands.command()
-def revoke(name: str) -> None:
+def revoke(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     """Refuse the key from now on. Its open requests finish."""
     import asyncio
 
@@ -75,24 +104,35 @@ def revoke(name: str) -> None:
             fail(f"no key named {name} was made by `gateway keys create`")
         asyncio.run(settings.put(SECTION, name, None))
     typer.echo(f"{name} is revoked.")
+    if not settings.section(SECTION):
+        warn("that was the last stored key. With no others, a gateway on loopback takes requests without one.")
 
 
 @commands.command("list")
 def list_keys() -> None:
     """Show the stored keys' rights, and every key's usage so far."""
-    from rich.console import Console
     from rich.table import Table
 
     from gateway.access.caller import USAGE
     from gateway.access.keyring import SECTION, usage_by_key
-    from gateway.cli.connection import find_gateway
+    from gateway.cli.admin_client import find_gateway
+    from gateway.cli.status_view import open_console
 
     with _settings() as settings:
         keys, gateway = settings.section(SECTION), find_gateway()
         usage = gateway.call("GET", "/admin/usage")["keys"] if gateway else usage_by_key(settings.local.totals())
+    if not (keys or usage):
+        typer.echo("No keys are stored. Make one with `gateway keys create NAME`.")
+        return
     table = Table("key", "rights", *(measure.replace("_", " ") for measure in USAGE), box=None)
     for name in sorted({*keys, *usage}):
-        rights = [f"{right}={value}" for right, value in keys.get(name, {}).items() if right not in ("name", "sha256")]
-        described = " ".join(rights) or ("unlimited" if name in keys else "not a stored key")
-        table.add_row(name, described, *(f"{usage.get(name, {}).get(measure, 0):,}" for measure in USAGE))
-    Console(markup=False).print(table)
+        rights = _rights(keys[name]) if name in keys else "-" if name.startswith("(") else "revoked, or in the config"
+        table.add_row(name, rights, *(f"{usage.get(name, {}).get(measure, 0):,}" for measure in USAGE))
+    open_console().print(table)
+
+
+def _rights(key: dict[str, Any]) -> str:
+    shown = {right: ",".join(value) if isinstance(value, list) else value for right, value in key.items()}
+    return (
+        " ".join(f"{right}={value}" for right, value in shown.items() if right not in ("name", "sha256")) or "unlimited"
+    )

@@ -20,7 +20,9 @@ class LogLevel(enum.StrEnum):
 
 @commands.command()
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face id or a folder, to launch an engine for.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder, to launch an engine for.")
+    ] = None,
     config: Annotated[Path | None, typer.Option("--config", "-c", help="A YAML config.")] = None,
     backend: Annotated[list[str] | None, typer.Option(metavar="NAME=URL", help="A running engine. Repeatable.")] = None,
     host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
@@ -43,6 +45,8 @@ def serve(
 
     if sum(map(bool, (model, config, backend))) > 1:
         fail("give only one of MODEL, --config and --backend", code=2)
+    if model and model.endswith((".yaml", ".yml")):
+        fail(f"{model} looks like a config: give it as `--config {model}`", code=2)
     flags = {"host": host, "port": port, "workers": workers, "auth": False if no_auth else None}
     with plain_errors(), logging_to_stderr(log_level):
         if config:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import typer
 from typer import Argument, Option
 
-from gateway.cli.errors import fail, plain_errors
+from gateway.cli.errors import fail, plain_errors, warn
 from gateway.cli.steer import GatewayUrl
 
 commands = typer.Typer()
@@ -14,8 +14,8 @@ commands = typer.Typer()
 
 @commands.command()
 def split(
-    model: str,
-    shares: Annotated[list[str] | None, Argument(metavar="[ARM=SHARE]...", help="Such as cuda=90 rocm=10.")] = None,
+    model: Annotated[str, Argument(metavar="MODEL", help="As clients name it.")],
+    shares: Annotated[list[str] | None, Argument(metavar="ARM=SHARE", help="Such as cuda=90 rocm=10.")] = None,
     reset: Annotated[
         bool, Option("--reset", help="Go back to the config's split, or start its rollout again.")
     ] = False,
@@ -26,8 +26,10 @@ def split(
     A new split takes effect at once, stops a rollout, and begins the figures anew. It holds through restarts
     and reloads, until --reset or until the config's own `split` or `rollout` is edited.
     """
-    from gateway.cli.connection import running_gateway
+    from gateway.cli.admin_client import running_gateway
 
+    if "=" in model:
+        fail("name the model first, as in `gateway split llama cuda=90 rocm=10`", code=2)
     if shares and reset:
         fail("give either shares or --reset", code=2)
     weights, path = _weights(shares or []), f"/admin/models/{quote(model, safe='')}/split"
@@ -40,11 +42,11 @@ def split(
         )
     typer.echo(f"{model}: {answer['description']}")
     if rollout := answer["rollout"]:
-        typer.echo(
-            f"Rollout of {rollout['canary']}: {rollout['state']}" + (rollout["reason"] and f" ({rollout['reason']})")
-        )
-    for warning in answer["warnings"]:
-        typer.echo(f"Warning: {warning}", err=True)
+        why = rollout["reason"] and f" ({rollout['reason']})"
+        typer.echo(f"Rollout of {rollout['canary']}: {rollout['state']}{why}")
+        if rollout["state"] in ("stopped", "rolled back"):
+            typer.echo(f"`gateway split {model} --reset` starts it again.")
+    warn(*answer["warnings"])
 
 
 def _weights(shares: list[str]) -> dict[str, float]:

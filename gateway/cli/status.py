@@ -1,7 +1,6 @@
 """`gateway status`."""
 
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
 
 import typer
 from typer import Option
@@ -10,7 +9,7 @@ from gateway.cli.errors import fail, plain_errors
 from gateway.cli.steer import GatewayUrl
 
 if TYPE_CHECKING:
-    from gateway.cli.connection import Gateway
+    from gateway.cli.admin_client import Gateway
 
 commands = typer.Typer()
 EVENTS = 8
@@ -25,7 +24,7 @@ def status(
     url: GatewayUrl = None,
 ) -> None:
     """Show backends, experiments and recent events."""
-    from gateway.cli.connection import running_gateway
+    from gateway.cli.admin_client import running_gateway
     from gateway.cli.status_view import show
 
     if link and (watch or as_json):
@@ -34,22 +33,13 @@ def status(
         gateway = running_gateway(url)
         if link:
             gateway.call("GET", "/admin/status")  # a link with the wrong token would be no use
-            typer.echo(dashboard_link(gateway))
+            typer.echo(gateway.dashboard_link)
         else:
-            show(lambda: snapshot(gateway), as_json, every if watch else None)
+            show(lambda: _snapshot(gateway), as_json, every if watch else None)
 
 
-def dashboard_link(gateway: "Gateway") -> str:
-    """A browser keeps a URL's fragment to itself, so the token reaches no log."""
-    return f"{_root(gateway)}/dashboard#token={quote(gateway.admin_token, safe='')}"
-
-
-def snapshot(gateway: "Gateway") -> dict[str, Any]:
+def _snapshot(gateway: "Gateway") -> dict[str, Any]:
     fleet, experiments = (gateway.call("GET", f"/admin/{part}") for part in ("status", "experiments"))
     for name, model in fleet["models"].items():
         model["experiment"] = experiments["models"].get(name)
-    return {"format": 1, "url": _root(gateway), **fleet, **gateway.call("GET", f"/admin/events?count={EVENTS}")}
-
-
-def _root(gateway: "Gateway") -> str:
-    return gateway.url.rstrip("/").removesuffix("/v1")
+    return {"format": 1, "url": gateway.root, **fleet, **gateway.call("GET", f"/admin/events?count={EVENTS}")}

@@ -22,11 +22,16 @@ PIPE_WIDTH = 200
 STYLES = {"up": "green", "down": "bold red", "draining": "yellow", "starting": "yellow"}
 
 
-def show(read: Callable[[], Json], as_json: bool, every_s: float | None) -> None:
-    """A watch lasts through a gateway's restart, but needs it to be there at first."""
-    console, first = Console(), read()
+def open_console() -> Console:
+    console = Console(markup=False)
     if not console.is_terminal:
         console.width = PIPE_WIDTH
+    return console
+
+
+def show(read: Callable[[], Json], as_json: bool, every_s: float | None) -> None:
+    """A watch lasts through a gateway's restart, but needs it to be there at first."""
+    console, first = open_console(), read()
     updates = _updates(read, first, every_s)
     with suppress(KeyboardInterrupt):
         if as_json:
@@ -119,7 +124,7 @@ def _experiment(report: Json) -> Iterator[RenderableType]:
     yield from (_text(comparison["sentence"], "bold") for comparison in report["comparisons"])
     if shadow := report["shadow"]:
         yield _text(
-            f"Shadow, {shadow['pairs']:,} pairs and {shadow['errors']:,} failed: {shadow['comparison']['sentence']}"
+            f"Shadow (pairs: {shadow['pairs']:,}, failed: {shadow['errors']:,}): {shadow['comparison']['sentence']}"
         )
     yield from (_text(f"Warning: {warning}", "yellow") for warning in report["warnings"])
 
@@ -141,7 +146,7 @@ def _arm(arm: Json) -> Row:
         "End-to-end p50/p95/p99, ms": latency("e2e_ms"),
         "Within the SLO": _number(arm["attainment"], ".2%"),
         "Output tokens/s": _number(arm["output_tokens_per_s"], ",.1f"),
-        "Cost per million tokens": _number(arm["cost_per_million_tokens"], ",.2f"),
+        "$ per million tokens": _number(arm["cost_per_million_tokens"], ",.2f"),
         "Joules per token": _number(arm["joules_per_token"], ",.2f"),
     }
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import typer
 from typer import Option
 
-from gateway.cli.errors import plain_errors
+from gateway.cli.errors import plain_errors, warn
 
 commands = typer.Typer()
 GatewayUrl = Annotated[str | None, Option("--url", help="The gateway.  [default: GATEWAY_URL, or the local one]")]
@@ -16,20 +16,24 @@ SPREAD_S = 0.6  # for every worker and replica to hear of a change
 
 @commands.command()
 def drain(
-    backend: str,
+    backend: Annotated[str, typer.Argument(metavar="BACKEND", help="Its name in `gateway status`.")],
     undo: Annotated[bool, Option("--undo", help="Give it traffic again.")] = False,
     wait: Annotated[bool, Option(help="Return only once its last request has ended.")] = True,
     url: GatewayUrl = None,
 ) -> None:
     """Empty a backend, as for a driver upgrade. It stays drained through restarts, until --undo."""
-    from gateway.cli.connection import running_gateway
+    from gateway.cli.admin_client import running_gateway
 
     with plain_errors():
         gateway = running_gateway(url)
-        names = gateway.call("DELETE" if undo else "PUT", f"/admin/drains/{quote(backend, safe='')}").get("backends")
-        typer.echo(f"{backend} takes traffic again." if undo else f"{backend} gets no new requests.")
-        reported = None
-        while wait and not undo and reported != 0:
+        answer = gateway.call("DELETE" if undo else "PUT", f"/admin/drains/{quote(backend, safe='')}")
+        if undo:
+            typer.echo(f"{backend} takes traffic again.")
+            return
+        typer.echo(f"{backend} gets no new requests.")
+        warn(*answer["warnings"])
+        names, reported = answer["backends"], None
+        while wait and reported != 0:
             time.sleep(SPREAD_S)
             models = gateway.call("GET", "/admin/status")["models"].values()
             left = sum(each["in_flight"] for model in models for each in model["backends"] if each["name"] in names)
@@ -41,7 +45,7 @@ def drain(
 @commands.command()
 def reload(url: GatewayUrl = None) -> None:
     """Have the gateway read its config again, as SIGHUP does. A bad one is refused, and the old one stays."""
-    from gateway.cli.connection import running_gateway
+    from gateway.cli.admin_client import running_gateway
 
     with plain_errors():
         running_gateway(url).call("POST", "/admin/reload")

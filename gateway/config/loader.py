@@ -66,8 +66,8 @@ def load_config(path: Path) -> Config:
     try:
         return Config.model_validate(data, context={"folder": path.parent})
     except ValidationError as error:
-        lines = (f"{path}:{_line(root, at)}: {problem}" for at, problem in _problems(Config, error))
-        raise SetupError("\n".join(lines)) from None
+        problems = sorted((_line(root, at), problem) for at, problem in _problems(Config, error))
+        raise SetupError("\n".join(f"{path}:{line}: {problem}" for line, problem in problems)) from None
 
 
 def parse_section(section: type[M], data: Any) -> M:

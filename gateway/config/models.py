@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from engines.launch.spec import EngineSpec
-from gateway.experiments.settings import ExperimentSettings
+from gateway.experiments.settings import ExperimentSettings, Section
 from gateway.routing.settings import RoutingSettings
 from loadtests.measures import Slo
 
@@ -36,8 +36,10 @@ def _url(url: str) -> str:
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("expected the name of an environment variable, not its value")
+    if not secret(name):
+        raise ValueError(f"the environment variable {name} is not set")
     if not re.fullmatch(r"[!-~]+", secret(name)):
-        raise ValueError(f"the environment variable {name} is not set, or holds spaces or control characters")
+        raise ValueError(f"the environment variable {name} holds spaces, control characters or non-ASCII text")
     return name
 
 
@@ -77,10 +79,6 @@ Variable = Annotated[str, AfterValidator(_variable)]
 NewFile = Annotated[str, AfterValidator(_placed)]
 File = Annotated[NewFile, AfterValidator(_existing)]
 Authority = Annotated[File, AfterValidator(_authority)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 class BackendConfig(EngineSpec):

@@ -86,6 +86,9 @@ def _backend(pair: str) -> BackendConfig:
     name, equals, url = pair.partition("=")
     if not equals:
         raise SetupError(f"--backend takes NAME=URL, such as h100=http://gpu-a:8000, not {pair}")
-    return parse_section(
-        BackendConfig, {"name": name, "url": url, "vendor": name if name in ("cuda", "rocm") else None}
-    )
+    try:
+        return parse_section(
+            BackendConfig, {"name": name, "url": url, "vendor": name if name in ("cuda", "rocm") else None}
+        )
+    except SetupError as error:
+        raise SetupError(f"--backend {name}: {error}") from None

@@ -21,6 +21,10 @@ def dashboard_routes() -> APIRouter:
     routes = APIRouter(include_in_schema=False)
     files = {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in _FOLDER.iterdir() if path.suffix in _TYPES}
 
+    @routes.get("/")
+    async def front_door() -> Response:
+        return Response(status_code=307, headers={"location": "dashboard"})
+
     @routes.get("/dashboard")
     async def page() -> Response:
         return await file("index.html")

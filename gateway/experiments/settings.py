@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from itertools import pairwise
 from string import Template
 from typing import Annotated, Self
@@ -11,9 +10,12 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 
-def _some_traffic(weights: dict[str, float]) -> dict[str, float]:
+def _divide_traffic(weights: dict[str, float]) -> dict[str, float]:
     if not any(weights.values()):
         raise ValueError("at least one arm needs a share above 0")
+    (arm, share), *others = weights.items()
+    if not others and share != 100:
+        raise ValueError(f"{arm} alone would get all the traffic, not {share:g}%: name the other arm too, or give 100")
     return weights
 
 
@@ -27,7 +29,7 @@ def webhook_url(template: str) -> str:
         or re.search("[$@]", parts.netloc)
     ):
         raise ValueError("expected a URL such as https://hooks.example.com/${HOOK_PATH}, with variables after the host")
-    values: Mapping[str, str] = {name: value.strip() for name, value in os.environ.items()}
+    values = {name: value.strip() for name, value in os.environ.items()}
     try:
         url = Template(template).substitute(values)
     except KeyError as missing:
@@ -37,22 +39,22 @@ def webhook_url(template: str) -> str:
     return url
 
 
-Weights = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e9)]], AfterValidator(_some_traffic)]
+Weights = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e9)]], AfterValidator(_divide_traffic)]
 Percent = Annotated[float, Field(ge=0.01, le=100)]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class ShadowSettings(_Section):
+class ShadowSettings(Section):
     arm: str = Field(description="The arm that gets the copies.")
     percent: Percent = Field(default=10, description="The share of the other arms' completions to copy.")
     max_concurrency: int = Field(default=8, ge=1, description="The most copies that one process has open.")
     timeout_s: float = Field(default=120, gt=0, description="How long a copy may take.")
 
 
-class RolloutSettings(_Section):
+class RolloutSettings(Section):
     canary: str = Field(description="The arm on trial.")
     baseline: str = Field(description="The arm that it is compared with, and that a rollback returns to.")
     steps: list[Percent] = Field(default=[1, 10, 50, 100], min_length=1, description="The canary's shares, in percent.")
@@ -85,7 +87,7 @@ class RolloutSettings(_Section):
         return self
 
 
-class ExperimentSettings(_Section):
+class ExperimentSettings(Section):
     split: Weights | None = Field(None, description="Each arm's share of traffic.")
     shadow: ShadowSettings | None = Field(None, description="Copy some requests to an arm, and discard its replies.")
     rollout: RolloutSettings | None = Field(None, description="Move traffic to a canary in steps, or roll it back.")

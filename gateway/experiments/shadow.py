@@ -56,7 +56,8 @@ class Shadow:
         meter = Meter(0.0, None, ended.set)
         transfer = backend.client.send(call.method, call.path, call.body_for(backend.served_name), meter)
         try:
-            await asyncio.wait_for(ended.wait(), settings.timeout_s)
+            async with asyncio.timeout(settings.timeout_s):
+                await ended.wait()
         except TimeoutError:
             meter.fail("it took too long")
         finally:

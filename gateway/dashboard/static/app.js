@@ -160,6 +160,13 @@ function changeSplit(question, method, body) {
   });
 }
 
+function askToDrain(name) {
+  const isLast = !view.status.models[chosen].backends.some((other) => other.name !== name && other.state === "up");
+  const warning = isLast ? ` ${chosen} has no other backend that is up, so its requests will be refused.` : "";
+  act(`Drain ${name}? It gets no new requests until it is undrained.${warning}`, () =>
+    call("PUT", `drains/${encodeURIComponent(name)}`));
+}
+
 async function download(id) {
   const link = h("a", { href: URL.createObjectURL(await (await call("GET", `reports/${id}`)).blob()), download: `run-${id}.html` });
   link.click();
@@ -179,7 +186,7 @@ byId("reset").onclick = () => changeSplit(`Return ${chosen} to the config's spli
 
 byId("main").onclick = ({ target }) => {
   const { model, drain, undrain, report } = target.closest("button")?.dataset ?? {};
-  if (drain) act(`Drain ${drain}? It gets no new requests until it is undrained.`, () => call("PUT", `drains/${encodeURIComponent(drain)}`));
+  if (drain) askToDrain(drain);
   if (undrain) act(null, () => call("DELETE", `drains/${encodeURIComponent(undrain)}`));
   if (report) act(null, () => download(report));
   if (model) {

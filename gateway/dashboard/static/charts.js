@@ -12,7 +12,8 @@ function roundUp(value) {
 export function chart(title, unit, times, lines, marks = []) {
   const end = times.at(-1) ?? Date.now() / 1000;
   const start = Math.min(times[0] ?? end, end - LEAST_SPAN_S);
-  const top = roundUp(Math.max(0, ...lines.flatMap((line) => line.values)) * 1.05 || 1);
+  const ceiling = unit.startsWith("%") ? 100 : Infinity;
+  const top = Math.min(ceiling, roundUp(Math.max(0, ...lines.flatMap((line) => line.values)) * 1.05 || 1));
   const x = (time) => (LEFT + ((time - start) / (end - start)) * (WIDTH - LEFT - 2)).toFixed(1);
   const y = (value) => (TOP + (1 - value / top) * (HEIGHT - TOP - BOTTOM)).toFixed(1);
   const path = (values) =>

@@ -35,7 +35,7 @@ def test_an_operator_can_watch_and_steer(tmp_path, vendors):
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", problems.append)
         page.on("console", lambda message: "401" in message.text or problems.append(message.text))
-        reply = page.goto(f"{running.url}/dashboard")
+        reply = page.goto(running.url)
         assert reply.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")
         page.get_by_label("Admin token").fill("wrong")
         page.keyboard.press("Enter")

@@ -58,7 +58,8 @@ def test_workers_share_a_split_and_its_figures_and_both_outlive_sigkill(tmp_path
         assert command(running, "status", "--link").stdout == f"{running.url}/dashboard#token={ADMIN_TOKEN}\n"
         for shares, cause in (
             (["rocm"], "expected ARM=SHARE"),
-            (["amd=1"], "no arm `amd`"),
+            (["amd=100"], "no arm `amd`"),
+            (["rocm=10"], "rocm alone would get all the traffic"),
             (["rocm=nan"], "split.rocm"),
         ):
             refusal = command(running, "split", "llama", *shares)

@@ -110,7 +110,7 @@ async def test_an_operators_split_stops_the_rollout_even_if_a_step_crosses_it(se
     experiments = rig.worker.experiments
     (experiment,) = experiments.live.values()
     late_step = experiment.course.moved(experiment.course.rollout, 100, 0.0)
-    await admin(rig, "models/llama/split", {"split": {"cuda": 1}}, "PUT")
+    await admin(rig, "models/llama/split", {"split": {"cuda": 100}}, "PUT")
     await experiments._archive.put_step("llama", late_step)
     answer = await admin(rig, "models/llama/split")
     assert (answer["split"], answer["rollout"]["state"]) == ({"cuda": 100}, "stopped")

@@ -17,9 +17,10 @@ def model(**keys):
     [
         ({"split": {"cuda": 0, "rocm": 0}}, "share above 0"),
         ({"split": {"cuda": float("nan")}}, "split.cuda"),
-        ({"split": {"amd": 1}}, "`split` names amd, but the arms are cuda, rocm"),
+        ({"split": {"amd": 100}}, "`split` names amd, but the arms are cuda, rocm"),
+        ({"split": {"rocm": 10}}, "rocm alone would get all the traffic, not 10%"),
         ({"shadow": {"arm": "rocm"}}, "`shadow` needs a `split`"),
-        ({"split": {"cuda": 1}, "rollout": ROLLOUT}, "leave `split` out"),
+        ({"split": {"cuda": 100}, "rollout": ROLLOUT}, "leave `split` out"),
         ({"rollout": ROLLOUT | {"canary": "cuda"}}, "different arms"),
         ({"rollout": ROLLOUT | {"steps": [10, 10]}}, "larger than the one before"),
         ({"rollout": ROLLOUT | {"hold": 1}}, "did you mean `hold_s`"),

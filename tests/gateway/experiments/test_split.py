@@ -38,20 +38,20 @@ async def test_the_later_of_an_operator_and_the_config_wins(serve, vendors):
         return (await admin(rig, SPLIT))["split"]
 
     rig = await serve({"backends": vendors, "split": {"cuda": 90, "rocm": 10}})
-    await admin(rig, SPLIT, {"split": {"rocm": 1}}, "PUT")
+    await admin(rig, SPLIT, {"split": {"rocm": 100}}, "PUT")
     assert await reloaded(split={"cuda": 90, "rocm": 10}, aliases=["other"]) == {"rocm": 100}
     assert await reloaded(split={"cuda": 70, "rocm": 30}) == {"cuda": 70, "rocm": 30}
-    await admin(rig, SPLIT, {"split": {"cuda": 1}}, "PUT")
+    await admin(rig, SPLIT, {"split": {"cuda": 100}}, "PUT")
     assert (await admin(rig, SPLIT, method="DELETE"))["split"] == {"cuda": 70, "rocm": 30}
     assert await reloaded() is None
 
 
 async def test_a_request_from_before_a_change_is_charted_but_not_judged(serve, vendors):
-    rig = await serve({"backends": vendors, "split": {"rocm": 1}})
+    rig = await serve({"backends": vendors, "split": {"rocm": 100}})
     set_faults(vendors[1], hang=True)
     early = asyncio.create_task(served_by(rig))
     await until(lambda: rig.backend("red").in_flight)
-    await admin(rig, SPLIT, {"split": {"cuda": 1}}, "PUT")
+    await admin(rig, SPLIT, {"split": {"cuda": 100}}, "PUT")
     set_faults(vendors[1])
     assert await early == "red"
     report = await report_when(rig, lambda report: any("rocm" in moment["arms"] for moment in report["timeline"]))
@@ -59,13 +59,20 @@ async def test_a_request_from_before_a_change_is_charted_but_not_judged(serve, v
 
 
 async def test_a_bad_split_is_refused_and_changes_nothing(serve, vendors):
-    rig = await serve({"backends": vendors, "split": {"cuda": 1}})
-    for split, cause in ({"amd": 1}, "It has: cuda, rocm"), ({"cuda": -1}, "split.cuda"), ({}, "above 0"):
+    rig = await serve({"backends": vendors, "split": {"cuda": 100}})
+    for split, cause in ({"amd": 100}, "It has: cuda, rocm"), ({"cuda": -1}, "split.cuda"), ({}, "above 0"):
         assert cause in (await admin(rig, SPLIT, {"split": split}, "PUT", 400))["error"]["message"]
-    await admin(rig, "models/other/split", {"split": {"cuda": 1}}, "PUT", 404)
+    await admin(rig, "models/other/split", {"split": {"cuda": 100}}, "PUT", 404)
     for path, method in (SPLIT, "PUT"), (SPLIT, "DELETE"), ("experiments", "GET"), ("reports", "GET"):
-        assert (await rig.fetch(f"/admin/{path}", {"split": {"rocm": 1}}, method=method)).status == 401
+        assert (await rig.fetch(f"/admin/{path}", {"split": {"rocm": 100}}, method=method)).status == 401
     assert (await admin(rig, SPLIT))["split"] == {"cuda": 100}
+
+
+async def test_draining_the_last_backend_that_is_up_gives_a_warning(serve, vendors):
+    rig = await serve({"backends": vendors})
+    assert (await admin(rig, "drains/red", method="PUT"))["warnings"] == []
+    (warning,) = (await admin(rig, "drains/green", method="PUT"))["warnings"]
+    assert warning.startswith("llama has no other backend that is up") and (await rig.chat()).status == 503
 
 
 async def test_each_arm_has_the_load_testers_figures(serve, vendors):
@@ -103,7 +110,7 @@ async def test_a_down_arm_is_charged_for_the_requests_that_left_it(serve, vendor
 
 
 async def test_a_drain_or_a_request_that_no_arm_can_answer_is_no_error(serve, vendors):
-    rig = await serve({"backends": vendors, "split": {"rocm": 1}})
+    rig = await serve({"backends": vendors, "split": {"rocm": 100}})
     for each in vendors:
         set_faults(each, error_rate=1)
     assert (await rig.chat()).status == 502
@@ -116,7 +123,7 @@ async def test_a_drain_or_a_request_that_no_arm_can_answer_is_no_error(serve, ve
 
 
 async def test_a_client_that_gives_up_past_the_slo_is_a_miss(serve, vendors):
-    rig = await serve({"backends": vendors, "split": {"rocm": 1}, "slo": {"ttft_ms": 200}})
+    rig = await serve({"backends": vendors, "split": {"rocm": 100}, "slo": {"ttft_ms": 200}})
     set_faults(vendors[1], hang=True)
     _, client = await rig.begin(stream=True)
     await until(lambda: rig.backend("red").in_flight)
@@ -138,7 +145,7 @@ async def test_vendors_are_compared_without_a_split_and_one_arm_is_not(serve, ve
 
 async def test_a_shadow_gets_copies_and_the_pairs_are_compared(serve, vendors):
     shadow = {"arm": "rocm", "percent": 100, "max_concurrency": 100}
-    rig = await serve({"backends": vendors, "split": {"cuda": 1}, "shadow": shadow})
+    rig = await serve({"backends": vendors, "split": {"cuda": 100}, "shadow": shadow})
     assert await served_by(rig) == "green"
     report = await report_when(rig, lambda report: report["shadow"]["pairs"] == 1)
     assert {"ttft", "e2e"} <= {row["measure"] for row in report["shadow"]["comparison"]["differences"]}
@@ -157,7 +164,7 @@ async def test_a_hung_shadow_holds_up_nothing_and_gets_only_so_many_copies(serve
 
     hung.script = hang
     shadow = {"arm": "hung", "percent": 100, "max_concurrency": 2}
-    rig = await serve({"backends": [backend(live), backend(hung)], "split": {"live": 1}, "shadow": shadow})
+    rig = await serve({"backends": [backend(live), backend(hung)], "split": {"live": 100}, "shadow": shadow})
     assert [await served_by(rig) for _ in range(10)] == ["live"] * 10
     await report_when(rig, has_requests(10))
     await until(lambda: len(copies) == 2)

@@ -19,8 +19,8 @@ from engines.client import Client
 from engines.errors import EngineError, EngineUnreachable
 from engines.launch.tether import tethered
 from engines.ports import free_port
-from gateway.cli.connection import Gateway, started_gateway
-from gateway.cli.status import dashboard_link
+from gateway.cli.admin_client import Gateway
+from gateway.cli.connection import started_gateway
 from gateway.cli.status_view import event_line
 from gateway.errors import SetupError
 from gateway.tasks import first_of
@@ -46,7 +46,7 @@ def run(fault: str, duration_s: float, rate: float, port: int | None) -> None:
         config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "demo.yaml")
         config.write_text(yaml.safe_dump(_config(urls)))
         gateway = stack.enter_context(started_gateway("--config", str(config), "--log-level", "error", port=port))
-        console.print(f"\nDashboard: {dashboard_link(gateway)}\n", style="bold")
+        console.print(f"\nDashboard: {gateway.dashboard_link}\n", style="bold")
         console.print("For `gateway status`, `split` and `drain` in another terminal:")
         console.print(f"  export GATEWAY_URL={gateway.url} GATEWAY_ADMIN_TOKEN={gateway.admin_token}\n")
         console.print(f"It stops after {duration_s:g} s, or at Ctrl-C.\n")
@@ -92,7 +92,8 @@ async def _time_up(duration_s: float) -> None:
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with suppress(TimeoutError):
-        await asyncio.wait_for(stop.wait(), duration_s)
+        async with asyncio.timeout(duration_s):
+            await stop.wait()
 
 
 async def _traffic(gateway: Gateway, rate: float) -> None:
