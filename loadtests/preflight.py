@@ -1,6 +1,7 @@
 """Two small requests to each backend, to learn what it accepts and how it counts tokens.
 
 The server's own usage report stands in for a tokenizer, so lengths come out right on any URL with nothing to download.
+The second request adds every word of our synthetic text to the first, which shows whether each is one token.
 """
 
 from time import monotonic
@@ -13,12 +14,12 @@ from loadtests.running.course import Call
 from loadtests.running.driver import exchange
 from loadtests.running.meter import Sample
 from loadtests.targets import Target
-from loadtests.workloads.prompts import SALT_WORDS, Dialect, Prompts
+from loadtests.workloads.prompts import OPENING, SALT_WORDS, WORDS, Dialect, Prompts, words
 from loadtests.workloads.request import Request
 from loadtests.workloads.workload import Workload
 
 DIALECTS = Dialect(), Dialect(ignore_eos=False), Dialect(ignore_eos=False, limit_field="max_completion_tokens")
-PROBE_WORDS = 128
+VOCABULARY = WORDS.decode().split()
 PROBE_TIMEOUT_S = 60.0
 HOPELESS = (0, 401, 403, 404)  # statuses that no amount of load would change
 
@@ -35,10 +36,12 @@ async def preflight(targets: list[Target], workload: Workload, salt: str, timeou
             continue
         if not target.dialect.ignore_eos:
             notes.append(f"{target.name} refuses ignore_eos, so its answers may be shorter than asked.")
-        if short.input_tokens and long.input_tokens and long.input_tokens - short.input_tokens > PROBE_WORDS / 4:
-            per_word = (long.input_tokens - short.input_tokens) / PROBE_WORDS
+        if short.input_tokens and long.input_tokens and long.input_tokens - short.input_tokens > len(VOCABULARY) / 4:
+            per_word = (long.input_tokens - short.input_tokens) / len(VOCABULARY)
             target.facts.template_tokens = round(short.input_tokens - per_word * SALT_WORDS)
             scale = scale or (target.facts.template_tokens, per_word)
+            if per_word != 1:
+                notes.append(f"{target.name} takes {per_word:.3f} tokens a word, so synthetic lengths are not exact.")
     if len(hopeless) == len(targets):
         raise LoadTestError(" ".join(hopeless))
     template_tokens, per_word = scale or (0, 1.0)
@@ -53,18 +56,19 @@ async def _probe(target: Target, workload: Workload, salt: str, timeout_s: float
     address = target.address
     client = Client(address.url, address.api_key)
 
-    async def ask(dialect: Dialect, words: int) -> Sample:
-        prompts = Prompts(target.facts.model, workload, f"{salt} probe", dialect)
-        call = Call(*prompts.write((Request(words, 1),), words), measured=False, think_s=0)
+    async def ask(dialect: Dialect, *more: str) -> Sample:
+        message = {"role": "user", "content": " ".join([OPENING + words(f"{salt} probe", SALT_WORDS), *more])}
+        prompts = Prompts(target.facts.model, workload, salt, dialect)
+        call = Call(*prompts.encode(Request(output_tokens=1), [message]), measured=False, think_s=0)
         return await exchange(client, address.header_lines, call, monotonic(), None, timeout_s)
 
     try:
         refusals = []
         for dialect in DIALECTS:
-            short = await ask(dialect, SALT_WORDS)
+            short = await ask(dialect)
             if not short.error:
                 target.dialect = dialect
-                return short, await ask(dialect, SALT_WORDS + PROBE_WORDS)
+                return short, await ask(dialect, *VOCABULARY)
             refusals.append(short)
             if short.status not in (400, 422):
                 break

@@ -1,7 +1,7 @@
 """Turning a request's shape into its body.
 
-Synthetic text is made of words that are one token each in the usual tokenizers, so a length in
-tokens is a count of words. `Dialect` holds what a probe of the server found that to be off by.
+Synthetic text is made of words that are one token each in the usual tokenizers, with or without a space before
+them, so a length in tokens is a count of words. `Dialect` holds what a probe of the server found that to be off by.
 """
 
 import hashlib
@@ -13,11 +13,11 @@ from loadtests.workloads.request import Conversation, Endpoint, Request
 from loadtests.workloads.workload import Workload
 
 WORDS = (
-    b"act add age ago aid aim air all and any arm art ask bad bag bar bed big bit box boy bus but buy can "
-    b"cap car cat cup cut day did dog dry due egg end eye far fee few fit fix fly for fun gap gas get got "
-    b"had has her him his hit hot how its job joy key kid lab law lay led leg let lot low man map may men met "
-    b"mix net new not now odd off oil old one our out own pay pen per put ran raw red row run saw say sea see "
-    b"set she sit six sky son sum sun tax tea the tie tip too top try two use was way who why win yes you yet "
+    b"act add age ago aid app air all and any arm art ask bad bag bar bed big bit box boy bus but buy can "
+    b"cap car cat cup cut day did dog dig due egg end eye far fee fan fit fin fly for fun gap gas get got "
+    b"had has her him his hit hot how its job jam key kit lab law lap led leg let lot low man map may men met "
+    b"mid net new not now odd off pad old one our out own pay pen per put ran raw red rod run ski say sea see "
+    b"set she sit six sky son sum sun tax tag the tie tip too top try two use was way who why win web you yet "
 )
 OPENING = "Continue:"
 SALT_WORDS = 6  # 42 bits
@@ -58,16 +58,17 @@ class Prompts(msgspec.Struct, frozen=True):
 
     def write(self, conversation: Conversation, number: int, turn: int = 0, lap: int = 0) -> tuple[bytes, bytes]:
         """The path and body of a turn. `number` tells conversations apart, and `lap` the passes over a file."""
-        request, salt = conversation[turn], f"{self.salt} {lap}"
+        request, turns, salt = conversation[turn], conversation[: turn + 1], f"{self.salt} {lap}"
+        return self.encode(request, self._synthetic(turns, salt, number) if request.body is None else _own(turns, salt))
+
+    def encode(self, request: Request, messages: list[dict[str, Any]]) -> tuple[bytes, bytes]:
         endpoint = request.endpoint or self.workload.endpoint
-        turns = conversation[: turn + 1]
-        messages_or_text = self._synthetic(turns, salt, number) if request.body is None else _own(turns, salt)
         fields = {**(request.body or {}), **self.workload.extra_body, "model": self.model}
         if endpoint == "chat":
-            fields["messages"] = messages_or_text
+            fields["messages"] = messages
         else:
             fields.pop("messages", None)
-            fields["prompt" if endpoint == "completions" else "input"] = _plain(messages_or_text)
+            fields["prompt" if endpoint == "completions" else "input"] = _plain(messages)
         return PATHS[endpoint], msgspec.json.encode(fields | self._generation(request, endpoint, fields))
 
     def _generation(self, request: Request, endpoint: Endpoint, fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from loadtests.errors import LoadTestError
 from loadtests.running.load import Load, ramped, schedule
-from loadtests.workloads.prompts import WORDS, Prompts, words
+from loadtests.workloads.prompts import OPENING, WORDS, Dialect, Prompts, salt_mark, words
 from loadtests.workloads.request import Request
 from loadtests.workloads.workload import PRESETS, Workload
 
@@ -25,11 +25,28 @@ def times(load, workload=PRESETS["synthetic"], seed="1"):
     return [at_s for at_s, _ in schedule(load, workload.conversations(seed), seed)]
 
 
-def test_every_word_is_one_token_of_a_real_tokenizer():
-    tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-    sample = words("any", 5000)
-    assert set(sample.split()) == set(WORDS.decode().split())
-    assert len(tokenizer.encode(sample).ids) == 5000
+@pytest.mark.parametrize(
+    "model",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        "FacebookAI/xlm-roberta-base",
+        "google-t5/t5-small",
+    ],
+)
+def test_lengths_are_exact_in_a_real_tokenizer(model):
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+
+    def tokens(text):
+        return len(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    assert set(words("any", 5000).split()) == set(WORDS.decode().split())
+    assert {tokens(word) for word in WORDS.decode().split()} == {1}  # as it stands at the start of a later turn
+    assert len({tokens(salt_mark(str(salt))) for salt in range(500)}) == 1
+    prompts = Prompts("llama", Workload(), "salt", Dialect(template_tokens=tokens(OPENING)))
+    for length in 16, 129, 700, 5000:
+        _, body = prompts.write((Request(length, 1, blocks=(3,)),), length)
+        assert tokens(json.loads(body)["messages"][0]["content"]) == length
 
 
 def test_prompts_share_their_blocks_and_nothing_else():
