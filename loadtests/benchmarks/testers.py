@@ -15,9 +15,9 @@ STREAMS, REQUESTS, TOKENS, TOKEN_MS = 500, 3000, 100, 20
 def cost_and_truth(testers: Testers) -> None:
     """A run of one request gives each tool's start-up cost, which is taken off."""
     case, tiny = Case(REQUESTS, 128, TOKENS, concurrency=STREAMS), Case(1, 128, 2, concurrency=1)
+    steady = testers.ours(case, warmup_s=1)  # first, since the stand-in too is slow to take its first connections
     ours, theirs = testers.ours(case), testers.vllm(case)
     costs = ours.cpu_s - testers.ours(tiny).cpu_s, theirs.cpu_s - testers.vllm(tiny).cpu_s
-    steady = testers.ours(case, warmup_s=1)
     truth = {"p99 ttft": TOKEN_MS, "p99 tpot": TOKEN_MS, "requests/s": STREAMS / (TOKENS * TOKEN_MS / 1000)}
     rows = [["µs of CPU a chunk", "-", "-", *(figure(cost / (REQUESTS * TOKENS) * 1e6) for cost in costs)]]
     rows += [
