@@ -17,7 +17,8 @@ async def check_gpus(python: str) -> tuple[list[GpuCheck], list[str]]:
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(*tethered([python, "-P", str(SCRIPT)]), stdout=pipe, stderr=pipe)
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), TIMEOUT_S)
+        async with asyncio.timeout(TIMEOUT_S):
+            output, errors = await process.communicate()
     except TimeoutError:
         return [], [f"The GPU check did not end within {TIMEOUT_S} s."]
     finally:

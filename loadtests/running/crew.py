@@ -48,7 +48,8 @@ class Hand:
     async def dismiss(self) -> None:
         self._orders.close()
         try:
-            await asyncio.wait_for(self._process.communicate(), 5)
+            async with asyncio.timeout(5):
+                await self._process.communicate()
         except TimeoutError:
             self._process.kill()
             await self._process.wait()
