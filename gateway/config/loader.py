@@ -58,6 +58,8 @@ def load_config(path: Path) -> Config:
         mark = error.problem_mark or error.context_mark
         line = b"".join(text.splitlines()[mark.line : mark.line + 1]) if mark else b""
         hint = "; indent with spaces, not tabs" if b"\t" in line else ""
+        if line.startswith(b"```"):
+            hint += "; remove the ``` lines, which are Markdown's"
         if "\N{NO-BREAK SPACE}".encode() in text:
             hint += "; the file has no-break spaces, which YAML does not take for spaces"
         raise SetupError(f"{path}:{mark.line + 1 if mark else 1}: {error.problem}{hint}") from None
@@ -108,6 +110,10 @@ def _explain(root: type[BaseModel], detail: ErrorDetails) -> str:
             return "this key is required"
         case "model_type" | "dict_type":
             return "expected keys and values"
+        case kind if kind.endswith("_type") and detail["input"] is None:
+            return "this key has no value"
+        case "int_type" | "float_type" if isinstance(detail["input"], str):
+            return "expected a plain number, without quotes or a unit"
         case "string_type" if isinstance(detail["input"], int | float):
             return "expected text; put the value in quotes"
     return detail["msg"].removeprefix("Value error, ")

@@ -19,6 +19,17 @@ def _divide_traffic(weights: dict[str, float]) -> dict[str, float]:
     return weights
 
 
+def _fraction_below(most: float) -> AfterValidator:
+    """`steps` are in percent, so 15 for 0.15 is an easy slip, and one that would let any canary through."""
+
+    def check(limit: float) -> float:
+        if limit >= most:
+            raise ValueError(f"{limit:g} would allow {limit:.0%}; write {limit / 100:g} for {limit:g}%")
+        return limit
+
+    return AfterValidator(check)
+
+
 def webhook_url(template: str) -> str:
     """With its variables filled in. No error repeats the result, which may be secret."""
     parts = urlsplit(template)
@@ -41,6 +52,8 @@ def webhook_url(template: str) -> str:
 
 Weights = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e9)]], AfterValidator(_divide_traffic)]
 Percent = Annotated[float, Field(ge=0.01, le=100)]
+Slowdown = Annotated[float, Field(gt=0), _fraction_below(5)]
+Share = Annotated[float, Field(gt=0), _fraction_below(1)]
 
 
 class Section(BaseModel):
@@ -60,11 +73,11 @@ class RolloutSettings(Section):
     steps: list[Percent] = Field(default=[1, 10, 50, 100], min_length=1, description="The canary's shares, in percent.")
     hold_s: float = Field(default=300, ge=0, description="The least time at each step.")
     min_requests: int = Field(default=200, ge=1, description="The least that the canary must take at each step.")
-    max_slowdown: float = Field(default=0.15, gt=0, description="How much slower the canary may be: 0.15 is 15%.")
-    max_extra_errors: float = Field(
-        default=0.01, gt=0, le=1, description="How much higher its error rate may be: 0.01 is one point."
+    max_slowdown: Slowdown = Field(default=0.15, description="How much slower the canary may be: 0.15 is 15%.")
+    max_extra_errors: Share = Field(
+        default=0.01, description="How much higher its error rate may be: 0.01 is one point."
     )
-    max_slo_loss: float = Field(default=0.05, gt=0, le=1, description="How much lower its SLO attainment may be.")
+    max_slo_loss: Share = Field(default=0.05, description="How much lower its SLO attainment may be.")
     parity: bool = Field(default=True, description="Check that the canary's output agrees with the baseline's.")
     parity_every_s: float = Field(default=600, gt=0, description="The longest time between two parity checks.")
     webhook: str | None = Field(

@@ -31,7 +31,7 @@ async def hook(monkeypatch):
 
 
 async def test_a_good_canary_takes_every_step(serve, vendors):
-    lenient = {"hold_s": 0, "min_requests": 20, "max_slowdown": 20, "max_extra_errors": 0.9}
+    lenient = {"hold_s": 0, "min_requests": 20, "max_slowdown": 4.9, "max_extra_errors": 0.9}
     rig = await serve({"backends": vendors, "rollout": ROLLOUT | lenient})
     async with traffic(rig):
         report = await report_when(rig, rollout_is("complete"))

@@ -23,6 +23,8 @@ def model(**keys):
         ({"split": {"cuda": 100}, "rollout": ROLLOUT}, "leave `split` out"),
         ({"rollout": ROLLOUT | {"canary": "cuda"}}, "different arms"),
         ({"rollout": ROLLOUT | {"steps": [10, 10]}}, "larger than the one before"),
+        ({"rollout": ROLLOUT | {"max_slowdown": 15}}, "15 would allow 1500%; write 0.15 for 15%"),
+        ({"rollout": ROLLOUT | {"max_extra_errors": 1}}, "write 0.01 for 1%"),
         ({"rollout": ROLLOUT | {"hold": 1}}, "did you mean `hold_s`"),
         ({"rollout": ROLLOUT | {"webhook": "https://${HOOK}/path"}}, "variables after the host"),
         ({"rollout": ROLLOUT | {"webhook": "https://hooks.example.com${HOOK}"}}, "variables after the host"),
