@@ -19,7 +19,7 @@ from loadtests.tally import Tally
 from loadtests.targets import Target
 from loadtests.telemetry import Watch
 from loadtests.workloads.prompts import Prompts
-from loadtests.workloads.request import Conversation
+from loadtests.workloads.rows import Rows
 
 SAVE_EVERY_S = 5.0
 MAX_PARTS = 64
@@ -114,7 +114,7 @@ class Bench:
     targets: list[Target]
     crew: Crew
     store: RunStore
-    rows: list[Conversation]
+    rows: Rows
     timeout_s: float
     on_progress: Callable[[Recorder], object]
     on_samples: Callable[[Recorder, list[Sample]], object]

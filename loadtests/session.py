@@ -23,8 +23,9 @@ from loadtests.running.crew import Crew
 from loadtests.running.meter import Sample
 from loadtests.store import RunStore
 from loadtests.targets import Lineup
-from loadtests.workloads.files import TimeUnit, read_dataset
-from loadtests.workloads.request import Conversation
+from loadtests.workloads.files import read_dataset
+from loadtests.workloads.layouts import TimeUnit
+from loadtests.workloads.rows import Rows
 from loadtests.workloads.workload import Workload
 
 Program = Callable[[Bench], Awaitable[None]]
@@ -84,16 +85,16 @@ async def conduct(plan: Plan, lineup: Lineup, program: Program) -> Run:
     return run
 
 
-def _rows(plan: Plan, run: Run, context: int | None) -> list[Conversation]:
+def _rows(plan: Plan, run: Run, context: int | None) -> Rows:
     if plan.file is None:
         run.workload.check(context)
-        return []
+        return Rows()
     dataset = read_dataset(plan.file, context, plan.time_unit)
     endpoint = dataset.rows[0][0].endpoint or run.workload.endpoint
     run.workload = msgspec.structs.replace(
         run.workload, name=plan.file.name, endpoint=endpoint, file_sha256=dataset.sha256
     )
-    span = f" that span {dataset.rows[-1][0].at_s:,.1f} s" if dataset.timed else ""
+    span = "" if dataset.rows.span_s is None else f" that span {dataset.rows.span_s:,.1f} s"
     run.notes += [f"{plan.file.name} gave {len(dataset.rows):,} rows{span}.", *dataset.notes]
     return dataset.rows
 

@@ -56,11 +56,11 @@ class Pace:
         from loadtests.running.load import Load
 
         streams, rates = self.levels()
-        if bench.rows and bench.rows[0][0].at_s is not None and not streams and not rates:
+        if bench.rows.span_s is not None and not streams and not rates:
             return [Load(speed=self.speed or 1, requests=self.requests, duration_s=self.duration)]
         if self.speed:
             raise LoadTestError("--speed needs a --file with timestamps")
-        requests = self.requests or (None if self.duration else sum(map(len, bench.rows)) or None)
+        requests = self.requests or (None if self.duration else bench.rows.requests or None)
         duration_s = None if requests else self.duration or DEFAULT_DURATION_S
         load = Load(
             arrivals=self.arrivals, requests=requests, duration_s=duration_s, warmup_s=self.warmup, ramp_s=self.ramp

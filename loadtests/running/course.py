@@ -15,6 +15,7 @@ from loadtests.running.load import Load, ramped, schedule
 from loadtests.running.meter import Sample
 from loadtests.workloads.prompts import Prompts
 from loadtests.workloads.request import Conversation
+from loadtests.workloads.rows import Rows
 
 STREAMS_AT_ONCE, STREAM_SPACING_S = 32, 0.001  # opening hundreds of connections at once would time our own queue
 
@@ -36,7 +37,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     address: Address
     prompts: Prompts
     load: Load
-    rows: list[Conversation] = []
+    rows: Rows = msgspec.field(default_factory=Rows)
     seed: str = "0"
     timeout_s: float = 300.0
     part: int = 0

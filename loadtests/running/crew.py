@@ -5,6 +5,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable
+from statistics import fmean
 from time import monotonic
 from typing import Self
 
@@ -18,6 +19,7 @@ from loadtests.running.messages import LENGTH_BYTES, Order, Report, pack
 CHUNKS_PER_S_A_WORKER = 15_000
 STREAMS_A_WORKER = 256
 LONGEST_WARMUP_S = 60.0
+SAMPLED_ROWS = 10_000
 
 
 class Hand:
@@ -136,8 +138,9 @@ class _Step:
 def _processes_for(job: Job) -> int:
     load, tokens = job.load, job.prompts.workload.output_tokens
     if load.speed:
-        span_s = (job.rows[-1][0].at_s or 1) / load.speed
-        wanted = sum(row[0].output_tokens or tokens for row in job.rows) / span_s / CHUNKS_PER_S_A_WORKER
+        rate = len(job.rows) / (job.rows.span_s or 1) * load.speed
+        sampled = job.rows[:: math.ceil(len(job.rows) / SAMPLED_ROWS)]
+        wanted = rate * fmean(row[0].output_tokens or tokens for row in sampled) / CHUNKS_PER_S_A_WORKER
     else:
         wanted = (load.concurrency or 0) / STREAMS_A_WORKER + (load.rate or 0) * (tokens + 10) / CHUNKS_PER_S_A_WORKER
     me = psutil.Process()

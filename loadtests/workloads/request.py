@@ -6,7 +6,7 @@ Endpoint = Literal["chat", "completions", "embeddings"]
 TRACE_BLOCK_TOKENS = 512  # Mooncake's
 
 
-class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+class Request(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """One request before it has text. A later turn of a conversation holds only what that turn adds."""
 
     input_tokens: int = 0  # 0 for the user's own text, whose length only the server knows
@@ -16,7 +16,6 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     block_tokens: int = TRACE_BLOCK_TOKENS
     body: dict[str, Any] | None = None  # the user's own fields
     endpoint: Endpoint | None = None  # None is the workload's
-    line: int = 0  # in its file
 
 
 Conversation = tuple[Request, ...]

@@ -2,13 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from loadtests.errors import LoadTestError
 from loadtests.workloads.request import Conversation, Endpoint, Request
+from loadtests.workloads.rows import Rows
 
 FOLLOW_UP_TOKENS = 32
 
@@ -27,10 +28,10 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     extra_body: dict[str, Any] = {}
     file_sha256: str | None = None
 
-    def conversations(self, seed: str, rows: Sequence[Conversation] = ()) -> Iterator[Conversation]:
+    def conversations(self, seed: str, rows: Rows | None = None) -> Iterator[Conversation]:
         """A file's rows over and over, or else synthetic ones."""
         if rows:
-            return itertools.cycle(rows)
+            return itertools.chain.from_iterable(itertools.repeat(rows))
         chance = random.Random(f"lengths {seed}")
         return (self._draw(chance) for _ in itertools.repeat(None))
 

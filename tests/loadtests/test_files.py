@@ -1,3 +1,4 @@
+import hashlib
 import json
 from pathlib import Path
 
@@ -48,6 +49,10 @@ def sent(conversation, turn=0):
         ("grouped.csv", AZURE.replace("4808", '"4,808"').replace("3180", "3180.0")),
         ("exponent.csv", AZURE.replace("4808", "4.808E+03").replace("2023-11-16", "2023/11/16")),
         ("burstgpt.csv", "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,4808,10\n6.5,GPT-4,3180,8"),
+        ("tab-delimited.txt", AZURE.replace(",", "\t")),
+        ("spaces.csv", "Timestamp (ms);input tokens;output tokens\n1\u00a0000;4808;10\n2\u00a0500;3180;8"),
+        ("millions.csv", "Timestamp (ms);input tokens;output tokens\n1.000.000;4808;10\n1.001.500;3180;8"),
+        ("thousandths.csv", "Timestamp,input tokens,output tokens\n1.125,4808,10\n2.625,3180,8"),
         ("decimal-comma.csv", "Timestamp;Request tokens;Response tokens\n5;4808;10\n6,5;3180;8"),
         (
             "access.log",
@@ -82,6 +87,15 @@ def test_prompts_arrive_whole_after_their_salt(read, name, content):
     bodies = [sent(row)[1] for row in read(name, content).rows]
     assert [body["messages"][0]["content"].partition("]\n")[2] for body in bodies] == ["Hello, world", "Café?"]
     assert "ignore_eos" not in bodies[0]
+
+
+def test_a_prompt_that_names_one_column_is_no_header(read):
+    assert len(read("p.txt", "Question, or answer?\nHello").rows) == 2
+
+
+def test_the_recorded_hash_is_that_of_the_file(read):
+    content = b"\xef\xbb\xbfHello\r\n"
+    assert read("p.txt", content).sha256 == hashlib.sha256(content).hexdigest()
 
 
 def test_sharegpt_becomes_turns_with_their_history(read):
@@ -123,6 +137,9 @@ def test_rows_that_are_left_out_are_named(read):
         ("t.csv", AZURE.replace("3180", "-4"), "line 3: ContextTokens is '-4'"),
         ("t.csv", AZURE.replace("2023-11-16 18:17:05.4799600", "01/02/2024 10:00"), "line 3: the timestamp"),
         ("t.csv", AZURE.replace("2023-11-16 18:17:05.4799600", ""), "line 3 has no timestamp"),
+        ("t.csv", "Timestamp;input_tokens\n5;1\n1.185;1", "line 3: the timestamp '1.185' is ambiguous"),
+        ("t.csv", "Timestamp;input_tokens\n5;1\n1,185;1", "line 3: the timestamp '1,185' is ambiguous"),
+        ("t.jsonl", '{"input_length": 5, "hash_ids": [1e30]}', "line 1: "),
         ("t.csv", "id,prompt\n1,Hello, world", "line 2 has more cells than the header"),
         ("t.csv", 'id,prompt\n1,"never closed\n2,b', "line 2: unexpected end of data"),
         ("t.csv", "a,b\n1,2", "no header names a `prompt` column"),
@@ -155,4 +172,4 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
 )
 def test_public_traces(name, rows, span_s):
     dataset = read_dataset(TRACES / name)
-    assert (len(dataset.rows), round(dataset.rows[-1][0].at_s), dataset.notes) == (rows, span_s, [])
+    assert (len(dataset.rows), round(dataset.rows.span_s), dataset.notes) == (rows, span_s, [])

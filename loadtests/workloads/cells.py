@@ -1,0 +1,47 @@
+"""Counts and times as people and spreadsheets write them. What could be read in two ways is refused."""
+
+import re
+from datetime import datetime
+from typing import Any
+
+MAX_TOKENS = 10_000_000
+EPOCH = datetime(1970, 1, 1)
+_GROUPED_DIGITS = re.compile(r"\d{1,3}([,.' \u00a0\u202f]\d{3})+")
+_ONE_GROUP = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")  # thousands, or else thousandths
+_NUMBER = re.compile(r"\d{1,20}([.,]\d+)?([eE][+-]?\d\d?)?")
+
+
+def count(value: Any, key: str | None) -> int | None:
+    """None for an empty cell."""
+    if value is None or value == "":
+        return None
+    text = str(value)
+    if not text.isdecimal():
+        text = text.strip()
+        grouped = isinstance(value, str) and _GROUPED_DIGITS.fullmatch(text) and not text.endswith(".000")
+        text = re.sub(r"\D", "", text) if grouped else re.sub(r"[.,]00?$", "", text)
+        if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text) and float(text).is_integer():
+            text = f"{float(text):.0f}"
+    if not text.isdecimal() or (tokens := int(text)) > MAX_TOKENS:
+        raise ValueError(f"{key} is {value!r}: write a whole number of tokens up to {MAX_TOKENS:,}, such as 1200")
+    return tokens
+
+
+def seconds(value: Any, units_per_s: int, doubtful_marks: str) -> float | None:
+    """Of a number in those units, or of a date. None for an empty cell."""
+    if value is None or value == "":
+        return None
+    text = str(value).strip()
+    if _NUMBER.fullmatch(text):
+        if len(text) > 4 and text[-4] in doubtful_marks and _ONE_GROUP.fullmatch(text):
+            raise ValueError(
+                f"the timestamp {text!r} is ambiguous: write thousands with no mark, and fractions with a fourth digit"
+            )
+        return float(text.replace(",", ".")) / units_per_s
+    try:
+        moment = datetime.fromisoformat(text.replace("/", "-"))
+    except ValueError:
+        if _GROUPED_DIGITS.fullmatch(text):
+            return int(re.sub(r"\D", "", text)) / units_per_s
+        raise ValueError(f"the timestamp {text!r} is neither a number nor a date like 2023-11-16 18:17:03.97") from None
+    return moment.timestamp() if moment.tzinfo else (moment - EPOCH).total_seconds()
