@@ -13,10 +13,11 @@ from typing import Literal
 
 import msgspec
 
-from loadtests.bench import Bench, Recorder
+from loadtests.bench import Bench
 from loadtests.errors import LoadTestError
 from loadtests.measures import Slo
 from loadtests.preflight import preflight
+from loadtests.recorder import Recorder
 from loadtests.results import Run
 from loadtests.risks import risks
 from loadtests.running.crew import Crew
@@ -91,6 +92,8 @@ def _rows(plan: Plan, run: Run, context: int | None) -> Rows:
         return Rows()
     dataset = read_dataset(plan.file, context, plan.time_unit)
     endpoint = dataset.rows[0][0].endpoint or run.workload.endpoint
+    if run.workload.endpoint not in ("chat", endpoint):
+        raise LoadTestError(f"{plan.file} holds {endpoint} requests, which cannot be sent as {run.workload.endpoint}")
     run.workload = msgspec.structs.replace(
         run.workload, name=plan.file.name, endpoint=endpoint, file_sha256=dataset.sha256
     )

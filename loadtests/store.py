@@ -31,10 +31,6 @@ class Listing(NamedTuple):
     verdict: str | None
 
 
-class UnknownRun(LoadTestError):
-    pass
-
-
 class RunStore:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or state_dir() / "runs.sqlite"
@@ -58,7 +54,7 @@ class RunStore:
         with self._transaction() as database:
             row = database.execute("SELECT document FROM runs WHERE id = ?", (str(run_id),)).fetchone()
         if row is None:
-            raise UnknownRun(f"there is no run {run_id}: `gateway report` lists them")
+            raise LoadTestError(f"there is no run {run_id}: `gateway report` lists them")
         return results.decode(row[0])
 
     @contextmanager

@@ -17,10 +17,11 @@ from gateway.cli.errors import fail
 from gateway.cli.load_options import How, Outputs, What, Where
 from gateway.cli.load_targets import reach
 from gateway.cli.report import THRESHOLD_MISSED, check_outputs, deliver
-from loadtests.bench import Recorder
 from loadtests.errors import LoadTestError
 from loadtests.measures import Slo
-from loadtests.reports.terminal import live_progress, printable
+from loadtests.recorder import Recorder
+from loadtests.reports.progress import live_progress
+from loadtests.reports.terminal import printable
 from loadtests.results import FORMAT, Run
 from loadtests.running.crew import Crew
 from loadtests.running.meter import Sample

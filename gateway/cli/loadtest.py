@@ -42,6 +42,8 @@ class Pace:
             fail("give only one of --concurrency, --rate, --speed and --search", 2)
         if self.requests and (self.duration or self.search):
             fail("--requests goes with neither --duration nor --search", 2)
+        if self.ramp and self.search:
+            fail("--ramp goes with --concurrency or --rate", 2)
         streams, rates = (
             [positive(part) for part in text.split(",")] if text else [] for text in (self.concurrency, self.rate)
         )
@@ -57,6 +59,8 @@ class Pace:
 
         streams, rates = self.levels()
         if bench.rows.span_s is not None and not streams and not rates:
+            if self.ramp:
+                raise LoadTestError("--ramp goes with --concurrency or --rate: a trace keeps its own times")
             return [Load(speed=self.speed or 1, requests=self.requests, duration_s=self.duration)]
         if self.speed:
             raise LoadTestError("--speed needs a --file with timestamps")

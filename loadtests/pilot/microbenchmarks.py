@@ -58,9 +58,8 @@ def fft(device: str, wait: Callable[[], None], batch: int) -> dict[str, Any]:
 
 def copy(device: str, wait: Callable[[], None], size: int) -> dict[str, Any]:
     source, destination = (torch.ones(size // 4, device=device, dtype=torch.float32) for _ in range(2))
-    return {
-        "copy_gb_per_s": 2 * size / seconds_per_call(lambda: destination.copy_(source), wait) / 1e9
-    }  # read and write
+    seconds = seconds_per_call(lambda: destination.copy_(source), wait)
+    return {"copy_gb_per_s": 2 * size / seconds / 1e9}  # each byte is read and written
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import msgspec
 
 from loadtests import results
 from loadtests.histogram import PERCENTILES
-from loadtests.reports import tables
+from loadtests.reports import prose, tables
 from loadtests.reports.html import render_html
 from loadtests.results import Run
 
@@ -57,14 +57,14 @@ def _inert(text: str) -> str:
 
 
 def render_markdown(run: Run) -> str:
-    blocks = [f"# {_escaped(tables.title(run))}", f"**{_escaped(tables.headline(run))}**"]
-    blocks += [tables.SIMULATED] * run.simulated
+    blocks = [f"# {_escaped(prose.title(run))}", f"**{_escaped(prose.headline(run))}**"]
+    blocks += [prose.SIMULATED] * run.simulated
     for table in tables.result_tables(run):
         rule = ["---" if place < table.text_columns else "--:" for place in range(len(table.columns))]
         rows = [map(_escaped, table.columns), rule, *(map(_escaped, row) for row in table.rows)]
         blocks += [f"## {_escaped(table.title)}", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
         blocks += [_escaped(table.caption)] * bool(table.caption)
-    record = [f"{name}: {value}" for name, value in tables.record(run).items()]
+    record = [f"{name}: {value}" for name, value in prose.record(run).items()]
     for heading, lines in ("Risks", run.risks), ("Notes", run.notes), ("Record", record):
         if lines:
             blocks += [f"## {heading}", "\n".join(f"- {_escaped(line)}" for line in lines)]

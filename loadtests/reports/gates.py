@@ -73,10 +73,8 @@ def compare(before: Run, after: Run, tolerance: float | None) -> tuple[Table, li
         pairs = list(zip(before.backends, after.backends, strict=True))
     if not pairs:
         raise LoadTestError(f"runs {before.id} and {after.id} have no backend in common")
-    rows, worse = (
-        [],
-        [*_untrusted(after), *(f"{name} is missing" for name in before.backends if name not in dict(pairs))],
-    )
+    rows = []
+    worse = [*_untrusted(after), *(f"{name} is missing" for name in before.backends if name not in dict(pairs))]
     for old_name, backend in pairs:
         for name in FIGURES:
             old, new = read(before, old_name, name), read(after, backend, name)

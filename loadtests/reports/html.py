@@ -1,6 +1,6 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from loadtests.reports import charts, tables
+from loadtests.reports import charts, prose, tables
 from loadtests.results import Run
 
 
@@ -13,4 +13,4 @@ def render_html(run: Run) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return templates.get_template("report.html").render(run=run, tables=tables, charts=charts)
+    return templates.get_template("report.html").render(run=run, prose=prose, tables=tables, charts=charts)

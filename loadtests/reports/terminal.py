@@ -1,17 +1,13 @@
-"""Live progress and the final tables. Names and messages come from servers, so none is read as markup."""
+"""A run on a terminal. Names and messages come from servers, so none is read as markup."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from loadtests.bench import Recorder
-from loadtests.reports import tables
+from loadtests.reports import prose, tables
 from loadtests.results import Run
 
 UNLIMITED_WIDTH = 240
@@ -43,12 +39,12 @@ def print_table(console: Console, table: tables.Table) -> None:
 
 
 def print_run(console: Console, run: Run) -> None:
-    console.print(printable(tables.title(run)), style="bold")
-    console.print(printable(f"Workload: {tables.describe_workload(run)}"))
-    if slo := tables.describe_slo(run):
+    console.print(printable(prose.title(run)), style="bold")
+    console.print(printable(f"Workload: {prose.describe_workload(run)}"))
+    if slo := prose.describe_slo(run):
         console.print(f"SLO: {slo}")
     if run.simulated:
-        console.print(tables.SIMULATED, style="yellow")
+        console.print(prose.SIMULATED, style="yellow")
     for table in tables.result_tables(run):
         print_table(console, table)
     for heading, lines, style in ("Notes", run.notes, ""), ("Risks", run.risks, "yellow"):
@@ -57,37 +53,3 @@ def print_run(console: Console, run: Run) -> None:
             console.print("\n".join(f"- {printable(line)}" for line in lines), style=style)
     if run.verdict:
         console.print(f"\n{printable(run.verdict.sentence)}", style="bold")
-
-
-@contextmanager
-def live_progress() -> Iterator[Callable[[Recorder], None]]:
-    """A bar on a terminal; elsewhere, one line as each step starts."""
-    console = open_console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[counts]}")
-    current = None
-    bar = Progress(
-        *columns,
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        disable=not console.is_terminal,
-    )
-    task = bar.add_task("Preparing", total=None, counts="")
-
-    def show(recorder: Recorder) -> None:
-        nonlocal current
-        load, tally = recorder.load, recorder.tally
-        repeat = f", repeat {recorder.repeat + 1}" * (recorder.phase == "search")
-        name = printable(f"{tables.label(recorder.run, recorder.target.name)}: {load}{repeat}")
-        if recorder is not current:
-            current = recorder
-            bar.reset(task, description=name)
-            if not console.is_terminal:
-                console.print(name)
-        done, total = (tally.requests, load.planned) if load.planned else (recorder.window_s, load.duration_s)
-        counts = f"{tally.requests:,} done, {tally.errors:,} errors" if recorder.window_s else "warming up"
-        bar.update(task, completed=done, total=total, counts=f"{counts}, {recorder.in_flight:,} in flight")
-
-    with bar:
-        yield show

@@ -58,27 +58,27 @@ class Layout:
             )
         output = cells.count(get(keys["output"]), keys["output"])
         at_s = cells.seconds(get(keys["time"]), self._units_per_s, self._doubtful_marks)
-        if (keys["prompt"] or keys["messages"]) and (body := self._own_body(fields)):
-            return (Request(0, output or None, at_s, body=body),)
+        if (keys["prompt"] or keys["messages"]) and (own := self._own(fields, output or None, at_s)):
+            return (own,)
         tokens = cells.count(get(keys["input"]), keys["input"])
         if not tokens or (keys["output"] and not output):
             return ()
         blocks = get(keys["blocks"])
         return (Request(tokens, output, at_s, _decoded(blocks, tuple[int, ...]) if blocks else ()),)
 
-    def _own_body(self, fields: dict[Any, Any]) -> dict[str, Any] | None:
-        keys, body = self._keys, {}
+    def _own(self, fields: dict[Any, Any], output: int | None, at_s: float | None) -> Request | None:
+        """The user's own text. A log gives both the limit that was set and the length that came, which is the load."""
+        keys = self._keys
+        limit = cells.count(fields.get(keys["limit"]), keys["limit"])
+        body: dict[str, Any] = {"max_tokens": limit} if limit and not output else {}
         if (messages := fields.get(keys["messages"])) not in (None, ""):
             if not isinstance(messages, str):  # a CSV's other cells are text, whatever they mean
-                body = {name: fields[name] for name in KEPT_SETTINGS if name in fields}
-            body["messages"] = _messages(messages)
-        elif (prompt := fields.get(keys["prompt"])) not in (None, ""):
+                body |= {name: fields[name] for name in KEPT_SETTINGS if name in fields}
+            return Request(0, output, at_s, body=body | {"messages": _messages(messages)}, endpoint="chat")
+        if (prompt := fields.get(keys["prompt"])) not in (None, ""):
             body["messages"] = [{"role": "user", "content": msgspec.convert(prompt, str)}]
-        else:
-            return None
-        if (limit := cells.count(fields.get(keys["limit"]), keys["limit"])) is not None:
-            body["max_tokens"] = limit
-        return body
+            return Request(0, output, at_s, body=body)
+        return None
 
 
 class _Message(msgspec.Struct):

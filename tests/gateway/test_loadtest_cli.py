@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from engines.ports import free_port
 from gateway.cli import app
 from gateway.cli.connection import started_gateway
-from loadtests import bench
+from loadtests import recorder
 from loadtests.store import RunStore
 from tests.processes import GATEWAY, server, wait_until
 
@@ -125,6 +125,13 @@ def test_a_trace_is_replayed_and_long_rows_are_reported(gateway, engines, tmp_pa
     assert "too long for the model's context of 131,072 tokens (line 2)" in shown
 
 
+def test_a_conversation_is_not_cut_into_completions(gateway, both, tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    _, shown = gateway(f"loadtest {both} --file {tmp_path}/chat.jsonl --endpoint completions", code=1)
+    assert "holds chat requests" in shown
+
+
 def test_failures_are_counted_and_named(gateway, engines, both):
     with faulty(engines[1], error_after_tokens=2):
         dead = f"--backend c=http://127.0.0.1:{free_port()} --model llama"
@@ -181,7 +188,7 @@ def test_locust_with_a_master_and_two_workers(gateway, both):
 
 
 def test_a_pilot_ends_in_a_verdict(gateway, engines, both, monkeypatch):
-    monkeypatch.setattr(bench, "HARMLESS_LAG_S", 60)  # a busy test machine is not what is tested
+    monkeypatch.setattr(recorder, "HARMLESS_LAG_S", 60)  # a busy test machine is not what is tested
     # A prompt takes 0.1 s to read, so ten at once cannot all start in time, and one alone can.
     load = "--input-tokens 8192 --output-tokens 1 --slo-ttft-ms 450 --trial 0.01 --warmup 0 --start-rate 20"
     run, shown = gateway(f"pilot {both} {load} --repeats 1 --price a=2 --target-rate 100 --soak 0.01 --attainment 0.9")
@@ -254,6 +261,7 @@ def test_a_stalled_tester_says_so(gateway, engines, tmp_path):
         ("--file /no/such/file", "no such file"),
         ("--extra-body [1]", "JSON object"),
         ("--speed 2", "needs a --file with timestamps"),
+        ("--search --ramp 1m", "--ramp goes with"),
         ("--require fast", "write it like"),
     ],
 )

@@ -98,6 +98,12 @@ def test_the_recorded_hash_is_that_of_the_file(read):
     assert read("p.txt", content).sha256 == hashlib.sha256(content).hexdigest()
 
 
+def test_a_recorded_length_wins_over_the_limit(read):
+    logged, limited = read("log.csv", "prompt,max_tokens,completion_tokens\na,4096,37\nb,50,").rows
+    assert (sent(logged)[1]["max_tokens"], sent(logged)[1]["ignore_eos"]) == (37, True)
+    assert (sent(limited)[1]["max_tokens"], "ignore_eos" in sent(limited)[1]) == (50, False)
+
+
 def test_sharegpt_becomes_turns_with_their_history(read):
     said = [("gpt", "left over"), ("human", "one"), ("gpt", "x" * 40), ("human", "two"), ("gpt", "y" * 8)]
     document = [{"id": "a", "conversations": [{"from": who, "value": text} for who, text in said]}]

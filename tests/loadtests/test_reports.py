@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from loadtests.errors import LoadTestError
 from loadtests.reports import gates, terminal
 from loadtests.reports.files import RENDERERS
-from loadtests.store import RunStore, UnknownRun, read_run
+from loadtests.store import RunStore, read_run
 from tests.loadtests.runs import made_run, made_step
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [bold]x[/] [a](http://b) \x1b[2J'
@@ -61,7 +61,7 @@ def test_runs_are_stored_and_read_back(tmp_path):
     assert [(run.id, run.backends, run.simulated) for run in store.list()] == [(2, "b", True), (1, "a", False)]
     (tmp_path / "run.json").write_text("\ufeff" + RENDERERS["json"](runs[0]), encoding="utf-8")
     assert store.load(1) == read_run(tmp_path / "run.json") == runs[0]
-    with pytest.raises(UnknownRun):
+    with pytest.raises(LoadTestError, match="there is no run"):
         store.load(10**30)
 
 

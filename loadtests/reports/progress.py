@@ -1,0 +1,44 @@
+"""What a run shows while it is under way."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from loadtests.recorder import Recorder
+from loadtests.reports import tables
+from loadtests.reports.terminal import open_console, printable
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[[Recorder], None]]:
+    """A bar on a terminal; elsewhere, one line as each step starts."""
+    console = open_console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[counts]}")
+    current = None
+    bar = Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("Preparing", total=None, counts="")
+
+    def show(recorder: Recorder) -> None:
+        nonlocal current
+        load, tally = recorder.load, recorder.tally
+        repeat = f", repeat {recorder.repeat + 1}" * (recorder.phase == "search")
+        name = printable(f"{tables.label(recorder.run, recorder.target.name)}: {load}{repeat}")
+        if recorder is not current:
+            current = recorder
+            bar.reset(task, description=name)
+            if not console.is_terminal:
+                console.print(name)
+        done, total = (tally.requests, load.planned) if load.planned else (recorder.window_s, load.duration_s)
+        counts = f"{tally.requests:,} done, {tally.errors:,} errors" if recorder.window_s else "warming up"
+        bar.update(task, completed=done, total=total, counts=f"{counts}, {recorder.in_flight:,} in flight")
+
+    with bar:
+        yield show
