@@ -26,17 +26,9 @@ def check(tmp_path, text):
     return result.exit_code, result.output.replace(f"{tmp_path}/", "")
 
 
-def examples():
-    for path in sorted((ROOT / "configs").glob("*.yaml")):
-        yield pytest.param(path.read_text(), id=path.name)
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)):
-            if re.search(r"^models:", block, re.M):
-                yield pytest.param(block, id=f"{page.name}-{number}")
-
-
-@pytest.mark.parametrize("text", list(examples()))
-def test_every_example_loads(tmp_path, monkeypatch, text):
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_example_loads(tmp_path, monkeypatch, path):
+    text = path.read_text()
     for variable in re.findall(r"_env: (\w+)", text):
         monkeypatch.setenv(variable, "https://localhost/secret")
     code, output = check(tmp_path, text)

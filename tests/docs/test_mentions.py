@@ -1,0 +1,35 @@
+"""The commands that the manual names in its sentences exist, and so do the targets of its links."""
+
+import importlib.util
+import re
+
+import pytest
+
+from tests.docs.checks import subcommand
+from tests.docs.pages import PAGES, examples_in
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_and_flag_exists(page):
+    text = page.read_text()
+    for line in re.findall(r"`gateway\s([^`]+)`", text):
+        command, _ = subcommand(line.split())
+        known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+        assert set(re.findall(r"--[\w-]+", line)) <= {*known, "--help"}, line
+    for module in re.findall(r"`python -m ([\w.]*\w)", text):
+        assert importlib.util.find_spec(module), module
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_examples_are_found():
+    languages = [language for page in PAGES for language, _ in examples_in(page.read_text())]
+    assert languages.count("sh") > 50 and languages.count("yaml") > 10 and "python" in languages
