@@ -129,7 +129,7 @@ class Supervisor:
                         await first_token(launch, log)
                         narrator.cancel()
                         self.pid = await asyncio.to_thread(command_pid, keeper.pid)
-                        self._say(f"ready after {monotonic() - began:.1f} s")
+                        self._say(f"ready after {monotonic() - began:.1f} s, as process {self.pid}")
                         await self._serve(log)
                 except ExceptionGroup as failures:
                     if self._served.is_set():  # before the clean-up, which takes a while

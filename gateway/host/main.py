@@ -14,6 +14,7 @@ from gateway.access.secrets import admin_token
 from gateway.config import Config
 from gateway.config.sources import Source
 from gateway.errors import SetupError
+from gateway.host.boot import create_worker
 from gateway.host.host import Desk, Host
 from gateway.host.record import local_url, recorded
 from gateway.host.signals import Stop
@@ -40,9 +41,7 @@ async def serve(source: Source, log_level: str) -> None:
         if stop.gently.is_set():
             return
         if len(sockets) == 1:
-            from gateway.worker import Worker
-
-            serving = (await Worker.create(Desk(host), None)).serve(sockets[0], stop)
+            serving = (await create_worker(Desk(host), None)).serve(sockets[0], stop)
         else:
             from gateway.host.workers import run_workers
 

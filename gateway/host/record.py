@@ -1,11 +1,12 @@
 """How the command line finds the gateway that runs on this machine."""
 
-import os
+import fcntl
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
-import psutil
 
 from engines.paths import state_dir
 from gateway.config import ServerConfig
@@ -13,8 +14,7 @@ from gateway.config import ServerConfig
 
 class Record(msgspec.Struct):
     url: str
-    pid: int
-    started: float  # tells the process from a later one with its number
+    started: float
     format: int = 1
 
 
@@ -25,29 +25,26 @@ def local_url(server: ServerConfig) -> str:
 
 @contextmanager
 def recorded(server: ServerConfig) -> Iterator[None]:
-    path = state_dir() / f"running-{os.getpid()}.json"
-    path.write_bytes(msgspec.json.encode(Record(local_url(server), os.getpid(), psutil.Process().create_time())))
-    try:
-        yield
-    finally:
-        path.unlink(missing_ok=True)
+    """The record stays locked for as long as this process lives, however it ends."""
+    draft = state_dir() / f"running-{secrets.token_hex(6)}"
+    with draft.open("wb", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(msgspec.json.encode(Record(local_url(server), time.time())))
+        path = draft.rename(draft.with_suffix(".json"))
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def running_gateways() -> list[Record]:
     """Newest first. A record that a killed gateway left behind is cleared away."""
     records = []
     for path in state_dir().glob("running-*.json"):
-        with suppress(OSError, msgspec.DecodeError):
-            record = msgspec.json.decode(path.read_bytes(), type=Record)
-            if _is_running(record):
-                records.append(record)
-            else:
+        with suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 path.unlink()
+            except BlockingIOError:
+                records.append(msgspec.json.decode(file.read(), type=Record))
     return sorted(records, key=lambda record: -record.started)
-
-
-def _is_running(record: Record) -> bool:
-    with suppress(psutil.Error):
-        process = psutil.Process(record.pid)
-        return abs(process.create_time() - record.started) < 5 and process.status() != psutil.STATUS_ZOMBIE
-    return False

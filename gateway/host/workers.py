@@ -16,6 +16,7 @@ from typing import Any
 import uvloop
 
 from gateway.errors import SetupError
+from gateway.host.boot import create_worker
 from gateway.host.host import Desk
 from gateway.host.signals import Stop
 from gateway.host.sockets import is_listening
@@ -123,8 +124,6 @@ def _work(address: str, log_level: str, listener: socket.socket, line: Connectio
     """On `line` a worker hears when to stop, and says once that it takes no more connections, or why it cannot."""
     os.setpgrp()  # Ctrl-C is for the host
     signal.signal(signal.SIGHUP, lambda *_: None)  # and so are reloads
-    from gateway.worker import Worker
-
     for name in "desk", "hub":
         _Office.register(name)
     office: Any = _Office(address)
@@ -139,7 +138,7 @@ def _work(address: str, log_level: str, listener: socket.socket, line: Connectio
             line.send(None)
             await asyncio.Future()
 
-        worker = await Worker.create(office.desk(), office.hub())
+        worker = await create_worker(office.desk(), office.hub())
         await first_of(worker.serve(listener, stop), give_notice())
 
     with logging_to_stderr(log_level):
