@@ -48,7 +48,7 @@ class Health:
                 backend.changed()
             elif not (was_down or backend.work) and silent_s > backend.config.stall_timeout_s + TIMEOUT_S:
                 backend.hung = True
-                backend.went_down(f"it has not answered for {silent_s:.0f} s")
+                backend.went_down("it has stopped answering")
             return
         if was_down and not backend.hung and breaker.has_rested(monotonic()):
             breaker.close(monotonic())
