@@ -5,8 +5,11 @@ chunk would cost more than all the rest of relaying it. `fetch` and `call` are f
 """
 
 import asyncio
+import socket
 import ssl
 from collections import deque
+from contextlib import suppress
+from functools import cache
 from time import monotonic
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
@@ -37,6 +40,11 @@ class Receiver(Protocol):
     def on_failure(self, error: EngineError, /) -> None: ...
 
 
+class Bypass(Protocol):
+    def take(self, read: bytes, /) -> bool:
+        """True if it has dealt with the read, which it may do only with whole HTTP chunks."""
+
+
 class Reply(NamedTuple):
     status: int
     headers: Headers
@@ -61,6 +69,20 @@ class Transfer:
         elif self.dialing:
             self.dialing.cancel()
 
+    def bypass(self, taker: Bypass) -> None:
+        """For use in `on_data`. Reads go to `taker`, and not the parser, until it declines one."""
+        if self.connection:
+            self.connection.bypass = taker
+
+    def expect_trickle(self) -> None:
+        """Linux acknowledges each small read at once, which is a sixth of what relaying it costs. This halves that.
+
+        A server that waits for acknowledgements is held up once, by 40 ms, and the kernel then goes back to its habit.
+        """
+        if self.connection and hasattr(socket, "TCP_QUICKACK"):
+            with suppress(OSError):  # it has just closed
+                self.connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+
     def pause(self) -> None:
         if self.connection:
             self.connection.transport.pause_reading()
@@ -76,6 +98,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, client: "Client") -> None:
         self.client = client
         self.call_soon = asyncio.get_running_loop().call_soon
+        self.bypass: Bypass | None = None
         self.transfer: Transfer | None = None
         self.idle_since = 0.0
         self.stale_until = 0.0
@@ -92,6 +115,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.socket = transport.get_extra_info("socket")
 
     def begin(self, transfer: Transfer) -> None:
         self.transfer, transfer.connection = transfer, self
@@ -118,6 +142,10 @@ class Connection(asyncio.Protocol):
         self.keep_alive = self.parser.should_keep_alive()
 
     def data_received(self, data: bytes) -> None:
+        if self.bypass is not None:
+            if self.bypass.take(data):
+                return
+            self.bypass = None
         transfer = self.transfer
         if transfer is None:
             self.drop()
@@ -138,9 +166,11 @@ class Connection(asyncio.Protocol):
                 self._fail("the reply's headers are too large")
         parts = self.parts
         if parts and self.transfer is transfer:
-            data = b"".join(parts)
+            body = b"".join(parts)
             parts.clear()
-            transfer.receiver.on_data(data)
+            transfer.receiver.on_data(body)
+            if self.bypass is not None and (self.complete or not _ends_with_chunk(data, body)):
+                self.bypass = None
         if self.complete and self.transfer is transfer:
             self.complete = False
             self.transfer = transfer.connection = None
@@ -164,6 +194,7 @@ class Connection(asyncio.Protocol):
             transfer.receiver.on_failure(ReplyBroken("the engine closed the connection before its reply was complete"))
 
     def drop(self) -> None:
+        self.bypass = None
         if transfer := self.transfer:
             self.transfer = transfer.connection = None
         self.transport.abort()
@@ -173,6 +204,11 @@ class Connection(asyncio.Protocol):
         self.drop()
         if transfer:
             transfer.receiver.on_failure(ReplyBroken(cause))
+
+
+def _ends_with_chunk(read: bytes, body: bytes) -> bool:
+    """A line break that is not the body's is a chunk's, and after a line feed only the one that closes it can come."""
+    return read.endswith(b"\n\r\n") and body.endswith(b"\n") and not body.endswith(b"\r\n")
 
 
 class Client:
@@ -187,7 +223,7 @@ class Client:
         self.host = parts.hostname or ""
         self.port = parts.port or (443 if secure else 80)
         self.address = self.host  # what to dial; set it to reach one of the addresses behind a name
-        self._tls = ssl.create_default_context(cafile=ca_file) if secure else None
+        self._tls = (ssl.create_default_context(cafile=ca_file) if ca_file else _system_tls()) if secure else None
         self._prefix = prefix.encode()
         self._headers = f"host: {authority}\r\n".encode()
         if api_key:
@@ -274,6 +310,12 @@ class Client:
         else:
             transfer.dialing = None
             connection.begin(transfer)
+
+
+@cache
+def _system_tls() -> ssl.SSLContext:
+    """Reading the system's authorities takes some 20 ms."""
+    return ssl.create_default_context()
 
 
 class _Collector:

@@ -15,6 +15,10 @@ class EventSplitter:
     def __init__(self) -> None:
         self._partial = bytearray()
 
+    @property
+    def is_between_events(self) -> bool:
+        return not self._partial
+
     def feed(self, data: bytes) -> list[bytes]:
         if 13 in data:  # a carriage return, which JSON cannot hold raw
             data = data.replace(b"\r", b"")

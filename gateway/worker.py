@@ -29,6 +29,7 @@ from gateway.tasks import every, first_of
 FOLLOW_S = 0.25
 FLUSH_S = 1.0
 FIRST_CHECKS_S = 2.0
+COLLECT_AFTER_OBJECTS = 10_000  # requests leave no cycles, so there is little to find
 
 
 class Worker:
@@ -98,6 +99,7 @@ class Worker:
                 while any(b.state == "starting" and self._is_due(b.name) for b in self.fleet.backends):
                     await asyncio.sleep(0.005)
         gc.freeze()  # what exists now lasts, so collections need not walk it while streams wait
+        gc.set_threshold(COLLECT_AFTER_OBJECTS)
         await serve_http(self.front, self.app, listener, lambda: self.plan.config.server, stop)
 
     def _is_due(self, backend: str) -> bool:

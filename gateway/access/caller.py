@@ -39,22 +39,16 @@ class Caller:
     def admit(self, tokens: int, now: float) -> bytes:
         """Reserve one request and an estimate of its tokens. Returns OpenAI's rate-limit headers."""
         request_bucket, token_bucket, most = self.requests, self.tokens, self.max_concurrency
-        request_wait_s = request_bucket.wait_s(1, now) if request_bucket else 0
-        token_wait_s = token_bucket.wait_s(tokens, now) if token_bucket else 0
-        if request_bucket and request_wait_s:
-            raise self._over(f"{request_bucket.limit} requests a minute", max(request_wait_s, token_wait_s))
-        if token_bucket and token_wait_s:
-            raise self._over(f"{token_bucket.limit} tokens a minute", token_wait_s)
-        if most and self.in_flight + sum(self.in_flight_elsewhere.values()) >= most:
-            raise self._over(f"{most} requests at once", 1)
-        if (request_bucket and request_bucket.is_in_doubt(1)) or (token_bucket and token_bucket.is_in_doubt(tokens)):
-            raise UndecidedError
+        if (
+            (request_bucket and not request_bucket.covers(1.0, now))
+            or (token_bucket and not token_bucket.covers(tokens, now))
+            or (most and self._is_at(most))
+        ):
+            raise self._refusal(tokens, now)
         self.in_flight += 1
-        if request_bucket:
-            request_bucket.spend(1)
-        if token_bucket:
-            token_bucket.spend(tokens)
-        return self._headers() if request_bucket or token_bucket else b""
+        return (request_bucket.take(1.0) if request_bucket else b"") + (
+            token_bucket.take(tokens) if token_bucket else b""
+        )
 
     def settle(self, reserved: int, tokens_in: int, tokens_out: int) -> None:
         self.in_flight -= 1
@@ -65,12 +59,25 @@ class Caller:
         if self.tokens:
             self.tokens.spend(tokens_in + tokens_out - reserved)
 
-    def _headers(self) -> bytes:
-        return (self.requests.headers() if self.requests else b"") + (self.tokens.headers() if self.tokens else b"")
+    def _is_at(self, concurrency: int) -> bool:
+        elsewhere = self.in_flight_elsewhere
+        return self.in_flight + (sum(elsewhere.values()) if elsewhere else 0) >= concurrency
+
+    def _refusal(self, tokens: int, now: float) -> ApiError | UndecidedError:
+        request_wait_s = self.requests.wait_s(1, now) if self.requests else 0
+        token_wait_s = self.tokens.wait_s(tokens, now) if self.tokens else 0
+        if self.requests and request_wait_s:
+            return self._over(f"{self.requests.limit} requests a minute", max(request_wait_s, token_wait_s))
+        if self.tokens and token_wait_s:
+            return self._over(f"{self.tokens.limit} tokens a minute", token_wait_s)
+        if self.max_concurrency and self._is_at(self.max_concurrency):
+            return self._over(f"{self.max_concurrency} requests at once", 1)
+        return UndecidedError()
 
     def _over(self, limit: str, wait_s: float) -> ApiError:
         message = f"This key is limited to {limit}. Try again in {wait_s:.1f} s."
-        return ApiError(429, "rate_limit_exceeded", message, headers=self._headers() + retry_after(wait_s))
+        headers = b"".join(bucket.take(0) for bucket in (self.requests, self.tokens) if bucket)
+        return ApiError(429, "rate_limit_exceeded", message, headers=headers + retry_after(wait_s))
 
 
 def _kept(bucket: Bucket | None, unit: bytes, limit: int | None, now: float) -> Bucket | None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from gateway.access.caller import Caller
 from gateway.access.keyring import Keyring
-from gateway.access.secrets import digest
 from gateway.config import ServerConfig
 from gateway.errors import ApiError
 from gateway.http.request import Request
@@ -65,7 +64,7 @@ class Guard:
 
     def authenticate(self, headers: Mapping[bytes, bytes]) -> Caller:
         keyring = self._keyring
-        if keyring.by_digest and (caller := keyring.by_digest.get(digest(_bearer(headers)))):
+        if keyring.by_digest and (caller := keyring.holder_of(_bearer(headers))):
             return caller
         if not self._auth or (self._on_loopback and not keyring.by_digest):
             return keyring.anonymous

@@ -44,6 +44,7 @@ class Keyring:
         # The brackets keep these two apart from every key's name.
         self.anonymous, self.admin = Caller("(anonymous)"), Caller("(admin)")
         self.by_digest: dict[str, Caller] = {}
+        self._by_key: dict[bytes, Caller] = {}  # those that have been seen, to spare each request the hashing
         self.usage = Tally(shared.store, self._collect)
         self._callers: dict[str, Caller] = {}
         self._shared = shared
@@ -65,7 +66,14 @@ class Keyring:
             caller.grant(KeyRights(), secret, own_cache=False, now=now)
             callers[caller.name] = caller
         self._callers = callers
+        self._by_key.clear()
         self.by_digest = {key_digest: callers[key.name] for key_digest, key in keys.items()}
+
+    def holder_of(self, key: bytes) -> Caller | None:
+        caller = self._by_key.get(key)
+        if caller is None and (caller := self.by_digest.get(digest(key))):
+            self._by_key[key] = caller
+        return caller
 
     def _collect(self) -> Iterator[tuple[str, float]]:
         for name, caller in self._callers.items():

@@ -230,7 +230,7 @@ class Connection(asyncio.Protocol):
         """The time to finish is up."""
         if self.active and self.active.listener:
             self.active.listener.end_with(error)
-        self.call_soon(self.transport.close)  # after the answer
+        self.transport.close()
 
 
 def too_large(limit: int) -> ApiError:

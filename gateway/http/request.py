@@ -39,12 +39,7 @@ class Request:
     chunked: bool = True
 
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
-        """It leaves after this round of reads, with the other writes, for the reason that `engines.client` gives."""
-        self.listener = None
-        self.connection.call_soon(self._respond, status, headers, body)
-
-    def _respond(self, status: int, headers: bytes, body: bytes) -> None:
-        self.write(self.head(status, headers, b"content-length: %d\r\n" % len(body), body))
+        self._begin(status, headers, b"content-length: %d\r\n" % len(body), body)
         self.connection.answered(self)
 
     def refuse(self, error: ApiError, headers: bytes = b"") -> None:
@@ -54,9 +49,9 @@ class Request:
     def begin_stream(self, status: int, headers: bytes, data: bytes) -> None:
         if self.connection.speaks_http_10():
             self.chunked = self.keep_alive = False
-            self.write(self.head(status, headers, b"", data))
+            self._begin(status, headers, b"", data)
         else:
-            self.write(self.head(status, headers, b"transfer-encoding: chunked\r\n", _chunk(data)))
+            self._begin(status, headers, b"transfer-encoding: chunked\r\n", _chunk(data))
 
     def send(self, data: bytes) -> None:
         """`data` is never empty: an empty chunk would end the stream."""
@@ -64,17 +59,15 @@ class Request:
             self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
 
     def end_stream(self, data: bytes = b"") -> None:
-        self.write(_chunk(data) + b"0\r\n\r\n" if self.chunked else data)
+        if not self.transport.is_closing():
+            self.transport.write(_chunk(data) + b"0\r\n\r\n" if self.chunked else data)
         self.connection.answered(self)
 
-    def head(self, status: int, headers: bytes, framing: bytes, body: bytes) -> bytes:
+    def _begin(self, status: int, headers: bytes, framing: bytes, body: bytes) -> None:
         ending = b"connection: keep-alive\r\n\r\n" if self.keep_alive else b"connection: close\r\n\r\n"
         body = b"" if self.method == b"HEAD" else body
-        return b"".join((_STATUS_LINES[status], self.reply_headers, headers, framing, ending, body))
-
-    def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
-            self.transport.write(data)
+            self.transport.write(b"".join((_STATUS_LINES[status], self.reply_headers, headers, framing, ending, body)))
 
 
 def _chunk(data: bytes) -> bytes:

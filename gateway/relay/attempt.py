@@ -1,6 +1,8 @@
 """One backend's try at a request: sends it, and passes the reply to the client as it arrives."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from engines.client import Headers, Transfer
@@ -11,6 +13,7 @@ from gateway.relay.endpoints import RESPONSES
 from gateway.relay.faults import ErrorReply, Silence
 from gateway.relay.replies import MAX_HELD_BYTES, BulkReply, read_reply
 from gateway.relay.resume import plan_continuation
+from gateway.relay.shortcut import Shortcut
 from gateway.relay.stored import seal_ids
 from gateway.relay.streams import EventStream
 
@@ -84,18 +87,18 @@ class Attempt:
             elif exchange.call.endpoint.is_completion:
                 self._stream = CompletionStream(exchange.call)
             else:
-                self._stream = EventStream(exchange.call, self._sealed if exchange.call.endpoint is RESPONSES else None)
+                self._stream = EventStream(
+                    exchange.call, self._sealer() if exchange.call.endpoint is RESPONSES else None
+                )
 
     def on_data(self, data: bytes) -> None:
         stream = self._stream
         if stream is None:
             self._hold(data)
-        elif events := stream.shortcut(data):
-            exchange = self.exchange
-            exchange.chunks += 1
-            exchange.request.send(events)
-        else:
-            self._relay(stream, stream.feed(data))
+            return
+        self._relay(stream, stream.feed(data))
+        if stream.pattern and self._transfer:
+            self._transfer.bypass(Shortcut(stream.pattern, self.exchange))
 
     def _hold(self, data: bytes) -> None:
         if not self._held:
@@ -114,8 +117,6 @@ class Attempt:
 
     def _relay(self, stream: EventStream, events: bytes) -> None:
         exchange = self.exchange
-        if stream.outputs:
-            exchange.made_output(stream.outputs)
         if exchange.stream:
             if events:
                 exchange.request.send(events)
@@ -126,6 +127,10 @@ class Attempt:
                 exchange.stream, events, self._held = stream, bytes(self._held), b""
                 headers = self._own_headers() if isinstance(stream, BulkReply) else _EVENT_STREAM + self.backend.headers
                 exchange.request.begin_stream(self._status, headers, events)
+        if stream.outputs:
+            if self._transfer and not exchange.chunks:
+                self._transfer.expect_trickle()
+            exchange.made_output(stream.outputs)
         if stream.failure:
             self.on_failure(stream.failure)
 
@@ -139,18 +144,23 @@ class Attempt:
             exchange.failed(ErrorReply(self._status, bytes(self._held)))
         elif exchange.stream:
             exchange.failed(ReplyBroken("the continuation is not a stream"))
-        else:
-            body, usage = bytes(self._held), None
-            if body and self._content_type.startswith(b"application/json"):
-                try:
-                    body, usage = read_reply(body, exchange.call)
-                except EngineError as error:
-                    exchange.failed(error)
-                    return
-            if exchange.call.endpoint is RESPONSES:
-                body = self._sealed(body)
-            exchange.request.respond(self._status, self._own_headers(), body)
-            exchange.answered(self._status, usage)
+        else:  # with the other writes of this round, for the reason that `engines.client` gives
+            exchange.request.connection.call_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        exchange, body, usage = self.exchange, bytes(self._held), None
+        if exchange.attempt is not self:
+            return
+        if body and self._content_type.startswith(b"application/json"):
+            try:
+                body, usage = read_reply(body, exchange.call)
+            except EngineError as error:
+                exchange.failed(error)
+                return
+        if exchange.call.endpoint is RESPONSES:
+            body = self._sealer()(body)
+        exchange.request.respond(self._status, self._own_headers(), body)
+        exchange.answered(self._status, usage)
 
     def on_failure(self, error: EngineError) -> None:
         stream = self.exchange.stream
@@ -166,8 +176,8 @@ class Attempt:
     def _own_headers(self) -> bytes:
         return b"content-type: %b\r\n%b" % (self._content_type, self.backend.headers)
 
-    def _sealed(self, reply: bytes) -> bytes:
-        return seal_ids(reply, self.exchange.caller, self.exchange.model, self.backend)
+    def _sealer(self) -> Callable[[bytes], bytes]:
+        return partial(seal_ids, caller=self.exchange.caller, model=self.exchange.model, backend=self.backend)
 
     def pause(self, paused: bool) -> None:
         if self._transfer and self._stream:

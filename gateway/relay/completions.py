@@ -1,7 +1,6 @@
 """Follows a streamed chat or text completion, and keeps the text so far in case it must continue elsewhere."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,12 +12,9 @@ from engines.protocol import FAILED_FINISHES, Choice, Usage
 from gateway.errors import ApiError
 from gateway.relay.bodies import decode_fields, encode
 from gateway.relay.endpoints import CHAT
+from gateway.relay.shortcut import MAX_TEXT_BYTES, Pattern, shape_of
 from gateway.relay.splice import Splice
 from gateway.relay.streams import EventStream, reported_error
-
-MAX_TEXT_BYTES = 4 * 1024 * 1024
-_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?"((?:[^"\\]++|\\.)++)"')
-_NO_SHAPE = b"\0"
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -40,15 +36,11 @@ class CompletionStream(EventStream):
     finish_reason: str | None = None
     unsafe: str | None = None  # why it cannot continue elsewhere
     _usage_sent: bool = False
-    _text: bytearray | None = None  # still JSON-escaped
-    # Successive chunks differ only in their text. These are the bytes around it, as received and as sent.
-    _head: bytes = _NO_SHAPE
-    _tail: bytes = _NO_SHAPE
-    _edited_shape: tuple[bytes, bytes] | None = None
+    _text: bytearray = field(default_factory=bytearray)  # still JSON-escaped
 
     @property
     def text(self) -> str:
-        return msgspec.json.decode(b'"%b"' % bytes(self._text or b""), type=str)
+        return msgspec.json.decode(b'"%b"' % self._text, type=str)
 
     @property
     def complete(self) -> bool:
@@ -57,26 +49,16 @@ class CompletionStream(EventStream):
         has_all_choices = self.finish_reason is not None and not self.call.has_many_choices()
         return has_all_choices and (self.usage is not None or not self.call.wants_usage)
 
-    def shortcut(self, data: bytes) -> bytes | None:
-        head, tail, text = self._head, self._tail, self._text
-        if text is None or not (data.startswith(head) and data.endswith(tail)):
-            return None
-        piece = data[len(head) : -len(tail)]
-        if 34 in piece or len(text) > MAX_TEXT_BYTES:  # with no quote in it, it can only be the inside of one string
-            return None
-        text += piece
-        return piece.join(self._edited_shape) if self._edited_shape else data
-
     def feed(self, data: bytes) -> bytes:
-        self._head = _NO_SHAPE
+        self.pattern = None
         sent = EventStream.feed(self, data)  # `super()` fails in a dataclass with slots
-        if self.done or not data.endswith(self._tail):  # what follows may be the rest of an event
-            self._head = _NO_SHAPE
+        if self.done or not self._splitter.is_between_events:
+            self.pattern = None
         return sent
 
     def continue_with(self, splice: Splice | None) -> None:
         """The next bytes come from another engine."""
-        self.splice, self.failure, self._head, self._splitter = splice, None, _NO_SHAPE, sse.EventSplitter()
+        self.splice, self.failure, self._splitter = splice, None, sse.EventSplitter()
 
     def finish(self, reason: str, usage: Usage) -> bytes:
         """End an answer that needs no more tokens. Returns the event that says so, unless that has been sent."""
@@ -109,7 +91,7 @@ class CompletionStream(EventStream):
         return sse.encode(encode(head | fields))
 
     def _read(self, received: bytes) -> bytes | None:
-        self._head = _NO_SHAPE
+        self.pattern = None
         splice = self.splice
         seamless = splice is None or splice.is_past_the_seam
         payload = splice.edit(received) if splice else received
@@ -137,8 +119,9 @@ class CompletionStream(EventStream):
             if hides_usage:
                 del fields["usage"]
             payload = encode(fields)
-        if has_text and seamless and not chunk.usage:
-            self._learn_shape(received, payload)
+        if has_text and seamless and not chunk.usage and (shape := shape_of(received)):
+            sent = shape if payload is received else shape_of(payload)
+            self.pattern = Pattern(shape, sent, self._text) if sent else None
         return payload
 
     def _note(self, choice: Choice) -> bool:
@@ -150,9 +133,9 @@ class CompletionStream(EventStream):
             return False
         self.outputs += 1
         delta = choice.delta
-        if self._text is None or len(self._text) > MAX_TEXT_BYTES:
-            self.unsafe = self.unsafe if self._text is None else "its text is too long to keep"
-            self._text = bytearray()
+        if len(self._text) > MAX_TEXT_BYTES:
+            self.unsafe = "its text is too long to keep"
+            self._text.clear()
         self._text += encode((delta.content if delta else choice.text) or "")[1:-1]
         if delta and delta.tool_calls:
             self.unsafe = "a tool call had begun"
@@ -160,13 +143,3 @@ class CompletionStream(EventStream):
         if delta and (delta.reasoning or delta.reasoning_content):
             self.unsafe = "the model's reasoning had begun"
         return choice.finish_reason is None
-
-    def _learn_shape(self, received: bytes, sent: bytes) -> None:
-        found = _TEXT.search(received)
-        if found and 10 not in received and (kept := found if sent is received else _TEXT.search(sent)):
-            self._head, self._tail = _around(found)
-            self._edited_shape = None if sent is received else _around(kept)
-
-
-def _around(found: re.Match[bytes]) -> tuple[bytes, bytes]:
-    return b"data: " + found.string[: found.start(1)], found.string[found.end(1) :] + sse.END

@@ -1,6 +1,7 @@
 """An admitted request, across all its attempts, until it is settled."""
 
 import logging
+from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -29,45 +30,57 @@ CLIENT_LEFT = 499  # as nginx logs it
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True, eq=False, repr=False, init=False)
 class Exchange(Job):
     """Observers get it once it is settled. Times are `time.monotonic`'s."""
 
-    attempt: Attempt | None = None
-    backend: Backend | None = None  # of the last attempt
-    stream: EventStream | None = None  # set once the client has been sent a head
-    failures: tuple[tuple[Backend, Fault], ...] = ()
-    diverged = False
-    earlier_chunks = 0  # from attempts before this one
-    reserved_tokens = 0
-    first_output_at: float | None = None
-    last_error: ApiError | None = None
-    session: bytes | None = None
-    # What observers read besides.
+    relay: "Relay"
+    request: Request
+    caller: Caller
+    call: Call
+    model: Model
+    prompt_bytes: int
+    engine_headers: bytes
+    reserved_tokens: int
+    session: bytes | None
+    attempt: Attempt | None
+    backend: Backend | None  # of the last attempt
+    stream: EventStream | None  # set once the client has been sent a head
+    failures: tuple[tuple[Backend, Fault], ...]
+    last_error: ApiError | None
+    diverged: bool
+    earlier_chunks: int  # from attempts before this one
+    arrived_at: float
+    first_output_at: float | None
+    # Set as it is settled.
     outcome: Outcome
     status: int
     ended_at: float
     tokens_in: int
     tokens_out: int
-    ttft_s: float | None = None
-    tpot_s: float | None = None
+    ttft_s: float | None
+    tpot_s: float | None
 
     def __init__(self, relay: "Relay", request: Request, caller: Caller, call: Call, model: Model, now: float) -> None:
-        self.relay, self.request, self.caller, self.call, self.model = relay, request, caller, call, model
-        self.arrived_at = now
-        self.prompt = prompt = call.prompt()
-        self.prompt_bytes = len(prompt)
+        self.relay, self.request, self.caller = relay, request, caller
+        self.call, self.model, self.arrived_at = call, model, now
+        prompt = call.prompt()
+        self.prompt_bytes = size = len(prompt)
         # Looking costs as much as parsing, so it waits for a size at which an image could mislead someone.
-        if self.prompt_bytes >= model.media_matters_from or (caller.tokens and len(prompt) >= caller.tokens.limit / 4):
+        if size >= model.media_matters_from or (caller.tokens and 4 * size >= caller.tokens.limit):
             call.look_for_media(prompt)
-        self.needs, self.max_tokens, self.streaming = call.needs, call.max_tokens, call.streaming
-        self.priority, self.tenant, self.cache_scope = caller.priority, caller.name, caller.cache_scope
-        self.engine_headers = call.content_type
-        self.chunks = 0
+        Job.__init__(
+            self, prompt, call.max_tokens, call.streaming, call.needs, caller.priority, caller.name, caller.cache_scope
+        )
+        self.attempt = self.backend = self.stream = self.last_error = self.session = None
+        self.first_output_at = self.ttft_s = self.tpot_s = None
+        self.chunks = self.earlier_chunks = self.reserved_tokens = 0
+        self.engine_headers, self.failures, self.diverged = call.content_type, (), False
 
     def start(self, replica: Replica, now: float) -> None:
-        self.backend = backend = cast(Backend, replica)
-        self.prompt = b""
-        self.attempt = Attempt(self, backend, now)
+        assert isinstance(replica, Backend)
+        self.backend, self.prompt = replica, b""
+        self.attempt = Attempt(self, replica, now)
 
     def refuse(self, refusal: Refusal, retry_after_s: float, now: float) -> None:
         if self.last_error:
@@ -84,7 +97,8 @@ class Exchange(Job):
             self.model.scheduler.first_output(self, now)
 
     def answered(self, status: int, usage: Usage | None) -> None:
-        backend = cast(Backend, self.backend)
+        backend = self.backend
+        assert backend
         backend.breaker.failures = 0
         if usage:  # a hung vLLM still tokenizes
             backend.progressed = True

@@ -12,6 +12,7 @@ from engines.protocol import BAD_JSON, Usage
 from gateway.errors import ApiError
 from gateway.relay.bodies import renamed
 from gateway.relay.call import Call
+from gateway.relay.shortcut import Pattern
 
 _LAST_EVENTS = frozenset({"response.completed", "response.incomplete", "message_stop", "transcript.text.done"})
 
@@ -39,16 +40,13 @@ class EventStream:
     failure: EngineError | None = None
     done: bool = False
     outputs: int = 0  # events with output in the last `feed`
+    pattern: Pattern | None = None  # of the next event, if the last `feed` ended with one that is only text
     _splitter: sse.EventSplitter = field(default_factory=sse.EventSplitter)
 
     @property
     def complete(self) -> bool:
         """The client has its whole answer, whatever happens to the connection now."""
         return self.done
-
-    def shortcut(self, data: bytes) -> bytes | None:
-        """What to send for a read that is known to be one more piece of output. None if it needs `feed`."""
-        return None
 
     def feed(self, data: bytes) -> bytes:
         """The whole events to send on. An error event is not among them: it becomes `failure`."""

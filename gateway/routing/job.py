@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,39 +31,40 @@ class Replica:
         self.in_flight = 0
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
-    """Subclasses say what starting and refusing mean. Class attributes are defaults, to keep creation cheap."""
+    """Subclasses say what starting and refusing mean."""
 
-    prompt = b""  # tools and messages, as raw JSON; the owner may empty it once started
+    prompt: bytes = b""  # tools and messages, as raw JSON; the owner may empty it once started
     max_tokens: int | None = None
-    streaming = False
+    streaming: bool = False
     needs: frozenset[str] = frozenset()
-    priority = 0  # higher goes first
-    tenant = ""  # the unit of fair shares
-    cache_scope = 0  # a hash seed: only jobs of one scope share a prefix cache
+    priority: int = 0  # higher goes first
+    tenant: str = ""  # the unit of fair shares
+    cache_scope: int = 0  # a hash seed: only jobs of one scope share a prefix cache
     arm: str | None = None  # leave this arm only when none of its replicas is available
     only: Replica | None = None  # pinned: this one even if unavailable, and without waiting
     avoid: Collection[Replica] = ()  # already failed this job
-    admitted = False  # a retry or a resumed stream: goes first and is never shed for load
+    admitted: bool = False  # a retry or a resumed stream: goes first and is never shed for load
 
     replica: Replica | None = None  # set by the scheduler from `start` until `finish`
-    chunks = 0  # output chunks from this replica so far, counted by the owner
+    chunks: int = field(init=False)  # of output from this replica so far, counted by the owner of a stream
 
     # Routing's own.
-    _keys: Sequence[int]
-    _size: int  # of the prompt, in bytes
-    _tokens: float  # estimates, of the prompt
-    _output: float  # of the answer
-    _least_output: float  # and of how soon it may end
-    _arrived_at: float
-    _work_s: float  # the engine time that it needs; known only if it waits
     _lane: "Lane | None" = None
-    _started_at: float
-    _fresh: float  # the tokens that the lane must prefill
-    _ticket_s: float  # the lane's `work_s` with this job's prefill
-    _due_at: float  # when that prefill should be over
-    _first_at: float
     _timed: "tuple[Snapshot, Snapshot] | None" = None  # the start of a span to learn from, and the lane once sent
+    _keys: Sequence[int] = field(init=False)
+    _size: int = field(init=False)  # of the prompt, in bytes
+    _tokens: float = field(init=False)  # estimates, of the prompt
+    _output: float = field(init=False)  # of the answer
+    _least_output: float = field(init=False)  # and of how soon it may end
+    _arrived_at: float = field(init=False)
+    _work_s: float = field(init=False)  # the engine time that it needs; known only if it waits
+    _started_at: float = field(init=False)
+    _fresh: float = field(init=False)  # the tokens that the lane must prefill
+    _ticket_s: float = field(init=False)  # the lane's `work_s` with this job's prefill
+    _due_at: float = field(init=False)  # when that prefill should be over
+    _first_at: float = field(init=False)
 
     def start(self, replica: Replica, now: float) -> None:
         """Called from any scheduler method. Must not call the scheduler."""

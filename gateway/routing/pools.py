@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from gateway.routing.job import Job, Refusal
 from gateway.routing.lane import Lane
@@ -13,7 +13,8 @@ CONTEXT_MARGIN = 1.25  # sizes in tokens are guesses
 SHORTLIST = 5
 
 
-class Pool(NamedTuple):
+@dataclass(slots=True)
+class Pool:
     lanes: list[Lane]
     overflow: list[Lane]
     suits: float  # the same for every job of this arm and these needs, up to this many tokens

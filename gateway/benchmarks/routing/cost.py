@@ -17,10 +17,7 @@ ROUNDS = 7
 
 
 class _Job(Job):
-    max_tokens = 16
-
-    def __init__(self, prompt: bytes) -> None:
-        self.prompt = prompt
+    __slots__ = ()
 
     def start(self, replica: Replica, now: float) -> None:
         pass
@@ -37,7 +34,7 @@ def cost_us(replicas: int, size: int, shared: float, slo: Slo | None) -> float:
         spent = 0.0
         for _ in range(500):
             # A few at a time, so that they are in the CPU's cache as they are after a socket read.
-            jobs = [_Job(b"".join((opening, chance.randbytes(8), rest))) for _ in range(10)]
+            jobs = [_Job(b"".join((opening, chance.randbytes(8), rest)), 16) for _ in range(10)]
             began = time.perf_counter()
             for job in jobs:
                 sent += 1

@@ -36,12 +36,10 @@ class Text(NamedTuple):
 class Visit(Job, Run):
     """One request, as the router and the engine both see it."""
 
-    streaming = True
-
     def __init__(self, world: "World", text: Text, sent_at: float) -> None:
         Run.__init__(self, len(text.prompt) // BYTES_PER_TOKEN, text.blocks, text.output_tokens)
-        self.world, self.prompt, self.max_tokens = world, text.prompt, text.output_tokens
-        self.sent_at = sent_at
+        Job.__init__(self, text.prompt, text.output_tokens, streaming=True)
+        self.world, self.sent_at = world, sent_at
         self.engine = -1
         self.first_at = self.ended_at = 0.0
         self.refusal: Refusal | None = None

@@ -1,5 +1,6 @@
 """Seeded properties of the parsers that stand between clients and engines."""
 
+import asyncio
 import json
 from itertools import pairwise
 
@@ -7,14 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines import sse
+from engines.client import Connection, Transfer
 from engines.protocol import Usage
 from gateway.errors import ApiError
+from gateway.http.request import Request
 from gateway.relay.bodies import raw
 from gateway.relay.call import Call
 from gateway.relay.completions import CompletionStream
 from gateway.relay.endpoints import CHAT
+from gateway.relay.shortcut import Shortcut
 from gateway.relay.splice import Splice
-from tests.gateway.core.fake import event
+from tests.gateway.core.fake import STREAM_HEAD, event
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
@@ -38,10 +42,47 @@ def chunk(text, identity, ascii_only=False):
     return event(json.dumps(data).encode() if ascii_only else data)
 
 
-def relayed(stream, data):
-    sent = b"".join(stream.shortcut(read) or stream.feed(read) for read in data)
+class Wire(list):
+    write = list.append
+    is_closing = get_extra_info = resume_reading = close = lambda *_: False
+
+
+class Relayed:
+    """A stream between the engine's connection and the client's request, joined as `Attempt` joins them."""
+
+    def __init__(self, stream, chunked):
+        self.stream, self.chunks = stream, 0
+        self.request = Request(None, Wire(), b"POST", b"", b"", {}, True, chunked=chunked)
+        self.transfer = Transfer(b"", self)
+
+    def on_head(self, status, headers):
+        pass
+
+    def on_data(self, data):
+        if events := self.stream.feed(data):
+            self.request.send(events)
+        if self.stream.pattern:
+            self.transfer.bypass(Shortcut(self.stream.pattern, self))
+
+
+async def relay(stream, data, at, chunked):
+    connection, relayed = Connection(None), Relayed(stream, chunked)
+    connection.connection_made(Wire())
+    connection.begin(relayed.transfer)
+    for read in STREAM_HEAD, *reads([b"%x\r\n%b\r\n" % (len(each), each) for each in data], at):
+        connection.data_received(read)
+    return relayed
+
+
+def relayed(stream, data, at=(), chunked=True):
+    """`data` is the engine's HTTP chunks, whose bytes are then cut `at` these places."""
+    sent = asyncio.run(relay(stream, data, at, chunked)).request.transport
+    if chunked:
+        framed = [each.split(b"\r\n") for each in sent]
+        assert all(int(size, 16) == len(body) and not rest for size, body, rest in framed)
+        sent = [body for _, body, _ in framed]
     assert stream.failure is None
-    return [json.loads(each[6:]) for each in sent.split(b"\n\n")[:-1]]
+    return [json.loads(each[6:]) for each in b"".join(sent).split(b"\n\n")[:-1]]
 
 
 def new_stream(model="llama"):
@@ -78,10 +119,10 @@ def test_any_body_is_read_or_refused_with_a_400(ask):
 
 
 @seeded
-@given(pieces, cuts, st.booleans(), st.sampled_from(["served", "llama"]))
-def test_the_kept_text_is_what_the_client_got(texts, at, ascii_only, model):
+@given(pieces, cuts, cuts, st.booleans(), st.sampled_from(["served", "llama"]), st.booleans())
+def test_the_kept_text_is_what_the_client_got(texts, at, read_at, ascii_only, model, chunked):
     stream = new_stream(model)
-    chunks = relayed(stream, reads([chunk(text, "first", ascii_only) for text in texts], at))
+    chunks = relayed(stream, reads([chunk(text, "first", ascii_only) for text in texts], at), read_at, chunked)
     assert [each["choices"][0]["delta"]["content"] for each in chunks] == texts
     assert {each["model"] for each in chunks} == {model}
     assert stream.text == "".join(texts)
@@ -98,3 +139,9 @@ def test_a_continuation_neither_loses_nor_repeats_text(before, after, repeated, 
     chunks += relayed(stream, reads([chunk(rest[n : n + size], "second") for n in range(0, len(rest), size)], at))
     assert "".join(each["choices"][0]["delta"]["content"] for each in chunks) == "".join(before + after) == stream.text
     assert {each["id"] for each in chunks} == {"first"}
+
+
+def test_chunks_of_any_usual_size_after_the_first_take_the_shortcut():
+    texts = ["a" * size for size in range(1, 400)]
+    relayed = asyncio.run(relay(new_stream(), [chunk(text, "first") for text in texts], (), True))
+    assert relayed.chunks == len(texts) - 1 and relayed.stream.text == "".join(texts)

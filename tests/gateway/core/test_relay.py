@@ -1,6 +1,10 @@
 import asyncio
+import gc
 import json
+import socket
 import ssl
+import sys
+from functools import partial
 from pathlib import Path
 
 import anthropic
@@ -9,6 +13,7 @@ import pytest
 import trustme
 
 from gateway.relay import attempt
+from gateway.relay.call import Call
 from gateway.relay.endpoints import ENDPOINTS
 from tests.gateway.core.fake import ANSWER, STREAM_HEAD, event
 from tests.gateway.core.rig import CHAT, HELLO, backend, chunks_of, error_of, in_order, text_of, until
@@ -305,3 +310,54 @@ async def test_health_and_readiness(serve, a):
     a.health = 200
     await until(lambda: rig.backend("a").state == "up")
     assert (await rig.chat()).status == 200
+
+
+async def test_no_ending_leaves_garbage_that_only_the_cycle_collector_can_free(serve, a, b):
+    rig = await serve(in_order(a, b))
+
+    async def responses(request):
+        await request.stream([event({"type": "response.completed", "response": {"id": "resp_1"}})])
+
+    async def cut(request):
+        await request.stream(a.events(request)[:4], end=False)
+        request.cut()
+
+    async def refuse(request):
+        request.reply({"error": {"message": "no"}}, 400)
+
+    gc.collect()
+    gc.disable()
+    try:
+        for a.script, path, stream in (
+            (a.generate, CHAT, False),
+            (a.generate, CHAT, True),
+            (responses, "/v1/responses", True),
+            (refuse, CHAT, False),
+            (cut, CHAT, True),
+        ):
+            await rig.fetch(path, HELLO | {"stream": stream})
+            await until(lambda: Call not in map(type, gc.get_objects()))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the option is Linux's")
+async def test_a_stream_is_acknowledged_lazily_once_it_has_output(serve, a):
+    rig, go_on = await serve({"backends": [backend(a)]}), asyncio.Event()
+
+    async def script(request):
+        await request.stream([], end=False)
+        await go_on.wait()
+        request.chunk(a.events(request)[1])
+
+    a.script = script
+    rig.backend("a").client.close()  # the kernel may already be lazy on a connection that has been used
+    reader, writer = await rig.begin(stream=True)
+    attempt = next(iter(await until(lambda: rig.backend("a").work)))
+    await until(lambda: attempt._stream)
+    at_once = partial(attempt._transfer.connection.socket.getsockopt, socket.IPPROTO_TCP, socket.TCP_QUICKACK)
+    assert at_once()
+    go_on.set()
+    await reader.readuntil(b"data: ")
+    assert not at_once()
+    writer.close()

@@ -11,7 +11,8 @@ class Recorded(Job):
     ran_on = refusal = None
 
     def __init__(self, **attributes):
-        vars(self).update(attributes)
+        super().__init__(**attributes)
+        self.chunks = 0
 
     def start(self, replica, now):
         self.ran_on = replica.name

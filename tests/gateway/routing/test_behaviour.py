@@ -22,7 +22,8 @@ def offer(world, route, rate, seconds, opening=b"", tokens=(500, 3000), **attrib
     while (at_s := at_s + draw.expovariate(rate)) < world.now + seconds:
         prompt = opening + draw.randbytes(4 * draw.randint(*tokens))
         visits.append(world.send(Text.of(prompt, draw.randint(30, 120)), at_s, route))
-        vars(visits[-1]).update(attributes)
+        for name, value in attributes.items():
+            setattr(visits[-1], name, value)
     return visits
 
 

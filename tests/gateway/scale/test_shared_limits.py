@@ -19,7 +19,7 @@ def test_endless_demand_gets_the_limit_within_a_tenth(processes, loaded):
                     bucket.spent_elsewhere(spent, now)
         on_the_way = [(bucket, bucket.tell(processes - 1, now)[0]) for bucket in buckets]
         for bucket in buckets[:loaded]:
-            while not (bucket.wait_s(1, now) or bucket.is_in_doubt(1)):
+            while bucket.covers(1, now):
                 bucket.spend(1)
                 admitted += 1
         allowed = LIMIT + LIMIT / 60 * now
