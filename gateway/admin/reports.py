@@ -1,11 +1,11 @@
-"""Admin calls that read this machine's stored load tests.
-
-The load tester brings NumPy and SciPy, so it is imported in a thread, and only once there is a run to read.
-"""
+"""Admin calls that read this machine's stored load tests."""
 
 import asyncio
+import subprocess
+import sys
 
 from fastapi import APIRouter, Response
+from pydantic import NonNegativeInt
 
 from engines.paths import state_dir
 from gateway.admin.replies import json_response
@@ -22,7 +22,7 @@ def report_routes() -> APIRouter:
         return json_response({"runs": await asyncio.to_thread(_listings)})
 
     @routes.get("/reports/{run_id}")
-    async def show_run(run_id: int) -> Response:
+    async def show_run(run_id: NonNegativeInt) -> Response:
         """One run's report, as an HTML file."""
         download = {"content-disposition": f'attachment; filename="run-{run_id}.html"'}
         return Response(await asyncio.to_thread(_page, run_id), headers=download, media_type="text/html")
@@ -33,7 +33,7 @@ def report_routes() -> APIRouter:
 def _listings() -> list[dict[str, object]]:
     if not (state_dir() / "runs.sqlite").exists():
         return []
-    from loadtests.store import RunStore
+    from loadtests.store import RunStore  # late, since most gateways have no runs
 
     try:
         return [listing._asdict() for listing in RunStore().list()]
@@ -41,11 +41,10 @@ def _listings() -> list[dict[str, object]]:
         raise ApiError(503, "state_unavailable", str(error)) from None
 
 
-def _page(run_id: int) -> str:
-    from loadtests.reports.html import render_html
-    from loadtests.store import RunStore
-
-    try:
-        return render_html(RunStore().load(run_id))
-    except LoadTestError as error:
-        raise ApiError(404, "run_not_found", str(error)) from None
+def _page(run_id: int) -> bytes:
+    """In a process of its own, since a thread that draws charts would take turns with every stream."""
+    command = [sys.executable, "-P", "-m", "gateway", "report", "--html", "-", str(run_id)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        raise ApiError(404, "run_not_found", done.stderr.decode(errors="replace").removeprefix("Error: ").strip())
+    return done.stdout

@@ -75,7 +75,7 @@ def trial(traffic: Traffic, seed: int, requests: int, slowdown: float = 1.0, err
     assert course.rollout
     rollout = replace(course.rollout, state="running", step=0)
     evidence, timeline, different, promotable = Evidence(""), Timeline(0.0), False, None
-    for now, fresh in _moments(traffic, Random(seed), slowdown, error_rate):
+    for now, fresh in moments(traffic, Random(seed), slowdown, error_rate):
         evidence.absorb(fresh)
         evidence.pass_time(COLLECT_S, {})
         timeline.add(fresh)
@@ -91,7 +91,7 @@ def trial(traffic: Traffic, seed: int, requests: int, slowdown: float = 1.0, err
     return Trial(different, seen if action == "roll back" else None, promotable)
 
 
-def _moments(
+def moments(
     traffic: Traffic, draw: Random, slowdown: float, error_rate: float
 ) -> Iterator[tuple[float, dict[str, Figures]]]:
     def user() -> tuple[bool, int, float, float]:

@@ -7,9 +7,11 @@ between those groups gives the uncertainty. A stratum is a class of requests of 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from math import floor, log
 from operator import add, not_
+from typing import Any
 
 import msgspec
 from msgspec import field
@@ -52,12 +54,17 @@ def _cells() -> Cells:
     return defaultdict([0, 0].copy)
 
 
-class Measure(msgspec.Struct):
+class Measure(msgspec.Struct, dict=True):
     by_cohort: Cells = field(default_factory=_cells)
     by_period: Cells = field(default_factory=dict)
     histogram: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # of a latency
     count: int = 0  # these two are brought up to date by `absorb`
     total: int = 0
+
+    @cached_property
+    def fits(self) -> dict[object, Any]:
+        """Where `intervals` keeps its last result. It is not stored."""
+        return {}
 
     def time(self, keys: Iterable[int], seconds: Iterable[float | None], weight: int) -> None:
         histogram, cells = self.histogram, self.by_cohort

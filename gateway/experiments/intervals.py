@@ -20,6 +20,7 @@ MIN_DEGREES = 4
 MAX_MEMORY = 0.7
 SWING, SWING_S = 0.12, 40.0  # a short look cannot tell a difference from a passing swing in one arm's latency
 UNSEEN_EVENTS = 4  # a rate that has been 0 so far is not known to be 0
+MANY, REFIT_AFTER = 5000, 0.01  # past so many requests, a fit stands until either arm has had this share more
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -42,6 +43,15 @@ class _Stratum(NamedTuple):
     gap: float
 
 
+class _Fit(NamedTuple):
+    gap: float
+    weight: float = 0.0
+    variance: float = 0.0
+    unseen: float = 0.0  # what a rate adds to it
+    doubt: float = 0.0  # the variance squared, over this, is Satterthwaite's degrees of freedom
+    most_degrees: float = 0.0  # 0 while there are too few groups for an interval
+
+
 def differences(
     baseline: Figures,
     candidate: Figures,
@@ -54,11 +64,22 @@ def differences(
     Give the `seconds` watched where any difference counts. Against a limit, the limit leaves room for swings.
     """
     alpha, swing = ALPHA / len(measures) / comparisons, PER_E * SWING * SWING_S / (SWING_S + seconds)
-    found = (_compare(name, baseline.measure(name), candidate.measure(name), alpha, swing) for name in measures)
-    return [difference for difference in found if difference]
+    fits = {name: _recent_fit(baseline.measure(name), candidate.measure(name)) for name in measures}
+    return [_bounded(name, fit, alpha, swing) for name, fit in fits.items() if fit]
 
 
-def _compare(name: str, baseline: Measure, candidate: Measure, alpha: float, swing: float) -> Difference | None:
+def _recent_fit(baseline: Measure, candidate: Measure) -> _Fit | None:
+    """A fit of weeks of traffic takes milliseconds, for which streams wait, and one more second's would not move it."""
+    sizes = [n if n < MANY else MANY + int(math.log(n / MANY) / REFIT_AFTER) for n in (baseline.count, candidate.count)]
+    key = id(baseline), *sizes
+    if key not in candidate.fits:
+        candidate.fits.clear()
+        candidate.fits[key] = _fit(baseline, candidate), baseline  # which keeps its id from being used again
+    fit: _Fit | None = candidate.fits[key][0]
+    return fit
+
+
+def _fit(baseline: Measure, candidate: Measure) -> _Fit | None:
     strata = _strata(baseline.by_cohort, candidate.by_cohort)
     if not strata:
         return None
@@ -66,24 +87,26 @@ def _compare(name: str, baseline: Measure, candidate: Measure, alpha: float, swi
     gap = sum(stratum.weight * stratum.gap for stratum in strata.values()) / weight
     cohorts, cohort_degrees = _pulls(baseline.by_cohort, candidate.by_cohort, strata, gap, weight)
     periods, period_degrees = _pulls(baseline.by_period, candidate.by_period, strata, gap, weight)
+    if not (cohorts and periods):
+        return _Fit(gap)
+    memory = _memory(periods)
+    by_cohort, by_period = _dot(cohorts, cohorts), _dot(periods, periods) * (1 + memory) / (1 - memory)
+    doubt = by_cohort**2 / cohort_degrees + by_period**2 / period_degrees * (1 + memory**2) / (1 - memory**2)
+    unseen = UNSEEN_EVENTS * (baseline.count**-2 + candidate.count**-2)
+    return _Fit(gap, weight, by_cohort + by_period, unseen, doubt, cohort_degrees)
 
+
+def _bounded(name: str, fit: _Fit, alpha: float, swing: float) -> Difference:
     def shown(value: float) -> float:
         return min(max(value, -1), 1) if name in RATES else math.expm1(value / PER_E)
 
-    if not (cohorts and periods):
-        return Difference(name, shown(gap), None, None)
-    memory = _memory(periods)
-    by_cohort, by_period = _dot(cohorts, cohorts), _dot(periods, periods) * (1 + memory) / (1 - memory)
-    # A twelfth is the variance of rounding.
-    unseen = UNSEEN_EVENTS * (baseline.count**-2 + candidate.count**-2) if name in RATES else swing**2 + 1 / 12
-    variance = by_cohort + by_period + unseen
-    # Satterthwaite's degrees of freedom for a sum of variances.
-    doubt = by_cohort**2 / cohort_degrees + by_period**2 / period_degrees * (1 + memory**2) / (1 - memory**2)
-    degrees = variance**2 / max(doubt, variance**2 / cohort_degrees)
-    margin = _multiplier(weight, degrees, alpha) * math.sqrt(variance)
-    if margin > (1 if name in RATES else 3 * PER_E):
-        return Difference(name, shown(gap), None, None)
-    return Difference(name, shown(gap), shown(gap - margin), shown(gap + margin))
+    if fit.most_degrees:
+        variance = fit.variance + (fit.unseen if name in RATES else swing**2 + 1 / 12)  # a twelfth is rounding's
+        degrees = variance**2 / max(fit.doubt, variance**2 / fit.most_degrees)
+        margin = _multiplier(fit.weight, degrees, alpha) * math.sqrt(variance)
+        if margin <= (1 if name in RATES else 3 * PER_E):
+            return Difference(name, shown(fit.gap), shown(fit.gap - margin), shown(fit.gap + margin))
+    return Difference(name, shown(fit.gap), None, None)
 
 
 def _strata(baseline: Cells, candidate: Cells) -> dict[int, _Stratum]:
@@ -106,11 +129,13 @@ def _pulls(
     """How far each group moves the estimate, and the degrees of freedom, which are few when a few groups dominate."""
     pulls, leverages = [0.0] * GROUPS, [0.0] * GROUPS
     for side, cells in enumerate((baseline, candidate)):
+        leans = {index: side - stratum.share for index, stratum in strata.items()}
+        terms = {i: (lean / weight, strata[i].mean + lean * gap, lean * lean / weight) for i, lean in leans.items()}
         for key, (count, total) in cells.items():
-            if stratum := strata.get(key // GROUPS):
-                lean = side - stratum.share
-                pulls[key % GROUPS] += lean * (total - count * (stratum.mean + lean * gap)) / weight
-                leverages[key % GROUPS] += count * lean * lean / weight
+            if term := terms.get(key // GROUPS):
+                (scale, expected, leverage), group = term, key % GROUPS
+                pulls[group] += scale * (total - count * expected)
+                leverages[group] += count * leverage
     degrees = 1 / _dot(leverages, leverages) - 2
     if degrees < MIN_DEGREES:
         return [], 0.0

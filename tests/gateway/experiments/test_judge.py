@@ -72,6 +72,17 @@ def test_equal_arms_are_called_alike_in_the_end():
     assert verdict("b", "a", differences(evidence.of("a"), evidence.of("b"), evidence.seconds))[0] == "alike"
 
 
+def test_a_long_experiment_is_judged_anew_after_each_hundredth_more():
+    def slowed(count):
+        batch.answers["b"] += [(number % GROUPS, 100, 50, 1.0, None, None) for number in range(count)]
+        evidence.absorb(batch.take(None))
+        return ttft(evidence).estimate
+
+    batch, evidence = Batch(), watch(lambda _, draw: (draw.randrange(GROUPS), 100, 0.1), each=100)
+    assert ttft(evidence).estimate == slowed(1) == 0
+    assert slowed(60) == pytest.approx(10 ** (61 / 6061) - 1, abs=0.001)
+
+
 def test_percentiles_agree_with_the_load_testers():
     seen = []
 

@@ -62,6 +62,7 @@ async def test_a_bad_split_is_refused_and_changes_nothing(serve, vendors):
     rig = await serve({"backends": vendors, "split": {"cuda": 100}})
     for split, cause in ({"amd": 100}, "It has: cuda, rocm"), ({"cuda": -1}, "split.cuda"), ({}, "above 0"):
         assert cause in (await admin(rig, SPLIT, {"split": split}, "PUT", 400))["error"]["message"]
+    assert "there is no run 7" in (await admin(rig, "reports/7", status=404))["error"]["message"]
     await admin(rig, "models/other/split", {"split": {"cuda": 100}}, "PUT", 404)
     for path, method in (SPLIT, "PUT"), (SPLIT, "DELETE"), ("experiments", "GET"), ("reports", "GET"):
         assert (await rig.fetch(f"/admin/{path}", {"split": {"rocm": 100}}, method=method)).status == 401
