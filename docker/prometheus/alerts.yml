@@ -44,6 +44,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "The p95 time to first token of {{ $labels.model }} is over 2 s"}
+      - alert: GatewayRolledBack
+        # It lasts until someone starts the rollout again, or takes it out of the config.
+        expr: max by (model) (gateway_rollout_state{state="rolled back"}) == 1
+        labels: {severity: warning}
+        annotations: {summary: "The rollout of {{ $labels.model }} was rolled back"}
       - alert: GatewayEngineCrashing
         expr: increase(gateway_engine_crashes_total[30m]) > 2
         labels: {severity: warning}

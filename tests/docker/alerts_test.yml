@@ -41,3 +41,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: m}
             exp_annotations: {summary: m has no room for 10% of requests}
+  - name: only a rollout that was rolled back
+    interval: 1m
+    input_series:
+      - {series: 'gateway_rollout_state{model="bad", state="rolled back"}', values: 1x2}
+      - {series: 'gateway_rollout_state{model="good", state="running"}', values: 1x2}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: GatewayRolledBack
+        exp_alerts:
+          - exp_labels: {severity: warning, model: bad}
+            exp_annotations: {summary: The rollout of bad was rolled back}

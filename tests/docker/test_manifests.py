@@ -27,7 +27,8 @@ def compose_config(profile, **variables):
         "config",
         "--format=json",
     ]
-    return subprocess.run(command, env={"PATH": os.defpath, **variables}, capture_output=True, text=True)
+    env = {"PATH": os.defpath, "DOCKER_HOST": "unix:///nonexistent/docker.sock", **variables}
+    return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("profile", ["cpu", *VENDORS])

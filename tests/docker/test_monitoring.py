@@ -1,17 +1,23 @@
 """The dashboard, the alerts and the docs, against a live gateway's /metrics."""
 
 import json
+import math
 import re
+import shutil
 import subprocess
 import sys
 import threading
+from contextlib import closing, contextmanager, suppress
 from functools import partial
+from http.client import HTTPConnection
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlencode, urlsplit
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from engines.ports import free_port
 from tests.gateway.scale.rig import gateway, program, simulated_engine
 from tests.processes import wait_until
 
@@ -27,8 +33,8 @@ def promtool(*arguments, given=None):
 
 
 @pytest.fixture(scope="module")
-def page(tmp_path_factory):
-    """From a gateway that lacks the libraries that its image lacks, read with a key that may use no model."""
+def monitored(tmp_path_factory):
+    """A gateway that lacks the libraries that its image lacks. Its key for scraping may use no model."""
     folder = tmp_path_factory.mktemp("monitored")
     (folder / "gpu").write_text("".join(f'DCGM_FI_DEV_{name}{{gpu="0"}} {value}\n' for name, value in GPU.items()))
     absent = [name.replace("-", "_") for name in re.findall(r"(?m)^[\w-]+$", (DOCKER / "engine-only.txt").read_text())]
@@ -41,13 +47,45 @@ def page(tmp_path_factory):
             {"name": "launched", "engine": "simulated"},
         ]
         keys = [{"name": "prometheus", "key_env": "METRICS_KEY", "models": []}]
-        with gateway(folder, backends, {"METRICS_KEY": "scrape"}, command, keys=keys) as running:
+        models = {"llama": {"backends": backends, "rollout": {"canary": "a", "baseline": "simulated", "steps": [50]}}}
+        with gateway(folder, backends, {"METRICS_KEY": "scrape"}, command, keys=keys, models=models) as running:
             wait_until(lambda: running.chat(max_tokens=4, stream=True, ignore_eos=True).status == 200)
             assert running.chat("scrape").status == 404
             wait_until(lambda: running.backends["a"]["gpus"] and running.backends["a"]["load"])
-            text = running.call("GET", "/metrics", key="scrape").body.decode()
+            yield running
         exporter.shutdown()
-    return text
+
+
+@pytest.fixture(scope="module")
+def page(monitored):
+    return monitored.call("GET", "/metrics", key="scrape").body.decode()
+
+
+@contextmanager
+def prometheus_of(monitored, folder):
+    """With our own config and alerts, scraping five times a second. Yields a function that runs a query."""
+    beside_promtool = shutil.which("prometheus", path=Path(program("promtool")).resolve().parent)
+    config = (DOCKER / "prometheus/prometheus.yml").read_text().replace("10s", "200ms").replace("/run/secrets/", "")
+    config, targets = re.subn(r'targets: \["gateway:8000"\]', f'targets: ["{urlsplit(monitored.url).netloc}"]', config)
+    assert targets == config.count("targets") == 1
+    (folder / "prometheus.yml").write_text(config)
+    (folder / "api-key").write_text("scrape")
+    shutil.copy(DOCKER / "prometheus/alerts.yml", folder)
+
+    def query(expression):
+        with suppress(OSError), closing(HTTPConnection(address, timeout=30)) as connection:
+            connection.request("GET", f"/api/v1/query?{urlencode({'query': expression})}")
+            reply = connection.getresponse()
+            assert reply.status in (200, 503), reply.read()
+            return reply.status == 200 and [float(each["value"][1]) for each in json.load(reply)["data"]["result"]]
+
+    address = f"127.0.0.1:{free_port()}"
+    flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"
+    with subprocess.Popen([beside_promtool or program("prometheus"), *flags], cwd=folder) as process:
+        try:
+            yield query
+        finally:
+            process.terminate()
 
 
 def test_every_queried_metric_has_samples(page):
@@ -71,9 +109,20 @@ def test_prometheus_accepts_its_config_and_the_alerts_fire():
     promtool("test", "rules", Path(__file__).with_name("alerts_test.yml"))
 
 
-def test_the_dashboards_queries_parse(tmp_path):
+def test_every_panel_of_the_dashboard_gets_figures_from_prometheus(monitored, tmp_path):
     panels = json.loads((DOCKER / "grafana/dashboards/gateway.json").read_text())["panels"]
-    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
-    rules = [{"record": f"query:{number}", "expr": query} for number, query in enumerate(queries)]
-    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
-    promtool("check", "rules", tmp_path / "rules")
+    empty = [target["expr"] for panel in panels for target in panel["targets"]]
+
+    def has_figures(expression):
+        values = query(expression.replace("$__rate_interval", "1m").replace("$model", "llama"))
+        return values and any(map(math.isfinite, values))
+
+    def are_all_filled():
+        monitored.chat(max_tokens=4, stream=True, ignore_eos=True)
+        empty[:] = [expression for expression in empty if not has_figures(expression)]
+        print(empty)
+        return not empty
+
+    with prometheus_of(monitored, tmp_path) as query:
+        wait_until(lambda: query("up") == [1], 60)
+        wait_until(are_all_filled)
