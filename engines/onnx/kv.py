@@ -10,6 +10,7 @@ import onnxruntime as ort
 from onnx import helper
 from onnxruntime.capi.onnxruntime_inference_collection import OrtDevice
 
+from engines.onnx.graphs.graph import serialized
 from engines.onnx.layout import Layout
 from engines.onnx.providers import Provider
 
@@ -62,8 +63,7 @@ class DeviceKvMemory(KvMemory):
             [helper.make_tensor_value_info(past, kind, shape) for past, _ in self._names],
             [helper.make_tensor_value_info(present, kind, shape) for _, present in self._names],
         )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-        self._copier = provider.open(model.SerializeToString())
+        self._copier = provider.open(serialized(graph))
 
     def copy(self, source: int, target: int, tokens: int) -> None:
         binding = self._copier.io_binding()

@@ -36,7 +36,8 @@ class Sampler:
             raise ApiError("The model's output is not a number. Try a higher precision.", 500)
         if (temperature := self._settings["temperature"]) >= _GREEDY_BELOW:
             logits -= logits[token]
-            logits /= temperature
+            if temperature != 1:
+                logits /= temperature
             token = self._draw(np.exp(logits, out=logits))
         self._generated[token] += 1
         return token

@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 
 from engines.errors import EngineError
 from engines.onnx.checkpoint import weight_files
-from engines.onnx.graphs.graph import Graph, Weights
+from engines.onnx.graphs.graph import Graph
+from engines.onnx.graphs.weights import Weights
 from engines.onnx.settings import Precision
 from engines.paths import cache_dir
 
-FORMAT = 2  # raise it when a builder's output changes
+FORMAT = 3  # raise it when a builder's output changes
 
 log = logging.getLogger(__name__)
 

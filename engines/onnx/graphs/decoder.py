@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from engines.errors import EngineError
 from engines.onnx.graphs import rope
 from engines.onnx.graphs.graph import MICROSOFT, Graph
+from engines.onnx.graphs.stream import Stream
 from engines.onnx.layout import CHUNK, Layout
 
 
@@ -29,10 +30,10 @@ def describe(config: Any) -> Layout:
 
 
 class DecoderBuilder:
-    def __init__(self, graph: Graph, config: Any, half_attention: bool) -> None:
+    def __init__(self, graph: Graph, config: Any, half_attention: bool, stream: type[Stream] = Stream) -> None:
         if config.hidden_act != "silu":
             raise EngineError(f"the ONNX engine does not support the activation {config.hidden_act}")
-        self.graph, self.config, self.layout = graph, config, describe(config)
+        self.graph, self.config, self.layout, self.stream = graph, config, describe(config), stream(graph)
         self.kv_type = TensorProto.FLOAT16 if half_attention else TensorProto.FLOAT
 
     def build(self) -> None:
@@ -41,19 +42,20 @@ class DecoderBuilder:
         positions = self._positions(g.input("attention_mask", TensorProto.INT64, ["batch", "total"]))
         wanted = g.input("logit_positions", TensorProto.INT64, ["wanted"])
 
-        stream = g.lookup("model.embed_tokens", tokens)
-        x = self._norm(stream, "model.layers.0.input_layernorm")
+        total = self.stream.embed("model.embed_tokens", tokens)
+        norm = "model.layers.0.input_layernorm"
+        x = self._norm(total, self.stream.scale(norm))
         for index in range(config.num_hidden_layers):
             layer, last = f"model.layers.{index}", index == config.num_hidden_layers - 1
-            x, stream = self._add_norm(
-                self._attention(x, index, positions), stream, f"{layer}.post_attention_layernorm"
-            )
+            attended = self._attention(x, norm, index, positions)
+            x, total = self._add_norm(attended, total, norm := f"{layer}.post_attention_layernorm")
             if last:
-                x, stream = (g.op("Gather", each, wanted, axis=1) for each in (x, stream))
-            following = "model.norm" if last else f"model.layers.{index + 1}.input_layernorm"
-            x, stream = self._add_norm(self._mlp(x, f"{layer}.mlp"), stream, following)
+                x, total = (g.op("Gather", each, wanted, axis=1) for each in (x, total))
+            mixed = self._mlp(x, norm, f"{layer}.mlp")
+            norm = "model.norm" if last else f"model.layers.{index + 1}.input_layernorm"
+            x, total = self._add_norm(mixed, total, norm)
         tied = config.tie_word_embeddings and "lm_head.weight" not in g.weights
-        logits = g.linear(x, "model.embed_tokens" if tied else "lm_head")
+        logits = self.stream.read(x, norm, "model.embed_tokens" if tied else "lm_head")
         g.node("Identity", [logits], [g.output("logits", TensorProto.FLOAT, ["batch", "wanted", config.vocab_size])])
 
     def _positions(self, mask: str) -> list[str]:
@@ -67,14 +69,11 @@ class DecoderBuilder:
             *(g.constant(table.astype(helper.tensor_dtype_to_np_dtype(self.kv_type))) for table in tables),
         ]
 
-    def _attention(self, x: str, index: int, positions: list[str]) -> str:
+    def _attention(self, x: str, norm: str, index: int, positions: list[str]) -> str:
         g, layout, name = self.graph, self.layout, f"model.layers.{index}.self_attn"
+        packed = self.stream.read(x, norm, f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
         if f"{name}.q_norm.weight" in g.weights:
-            query = self._head_norm(g.linear(x, f"{name}.q_proj"), f"{name}.q_norm", self.config.num_attention_heads)
-            key = self._head_norm(g.linear(x, f"{name}.k_proj"), f"{name}.k_norm", layout.kv_heads)
-            packed = g.op("Concat", query, key, g.linear(x, f"{name}.v_proj"), axis=-1)
-        else:
-            packed = g.linear(x, f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
+            packed = self._norm_heads(packed, name)
         shape: list[int | str] = ["batch", layout.kv_heads, "capacity", layout.head_size]
         pasts = [g.input(past % index, self.kv_type, shape) for past in layout.pasts]
         presents = [g.output(present % index, self.kv_type, shape) for present in layout.presents]
@@ -89,32 +88,37 @@ class DecoderBuilder:
             local_window_size=self._window(index),
             do_rotary=1,
         )
-        return g.linear(g.op("Cast", attended, to=TensorProto.FLOAT), f"{name}.o_proj")
+        return self.stream.write(g.op("Cast", attended, to=TensorProto.FLOAT), f"{name}.o_proj")
 
     def _window(self, index: int) -> int:
         kind = self.config.model_type
         slides = kind == "mistral" or (kind != "llama" and self.config.layer_types[index] == "sliding_attention")
         return (slides and self.config.sliding_window) or -1
 
-    def _mlp(self, x: str, name: str) -> str:
+    def _mlp(self, x: str, norm: str, name: str) -> str:
         g = self.graph
-        gate, up = g.node("Split", [g.linear(x, f"{name}.gate_proj", f"{name}.up_proj")], 2, axis=-1, num_outputs=2)
-        return g.linear(g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up), f"{name}.down_proj")
+        both = self.stream.read(x, norm, f"{name}.gate_proj", f"{name}.up_proj")
+        gate, up = g.node("Split", [both], 2, axis=-1, num_outputs=2)
+        return self.stream.write(g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up), f"{name}.down_proj")
 
-    def _norm(self, x: str, name: str) -> str:
-        scale = self.graph.weight(f"{name}.weight")
+    def _norm(self, x: str, scale: str) -> str:
         return self.graph.op("SimplifiedLayerNormalization", x, scale, axis=-1, epsilon=self.config.rms_norm_eps)
 
-    def _head_norm(self, x: str, name: str, heads: int) -> str:
-        g, size = self.graph, self.layout.head_size
-        normalised = self._norm(g.op("Reshape", x, g.ints([0, -1, size])), name)
-        return g.op("Reshape", normalised, g.ints([0, -1, heads * size]))
+    def _norm_heads(self, packed: str, name: str) -> str:
+        """Qwen3 normalises each head of the queries and the keys."""
+        g, kv_heads = self.graph, self.layout.kv_heads
+        heads = g.op("Reshape", packed, g.ints([0, 0, -1, self.layout.head_size]))
+        counts = g.ints([self.config.num_attention_heads, kv_heads, kv_heads])
+        query, key, value = g.node("Split", [heads, counts], 3, axis=2)
+        query = self._norm(query, g.weight(f"{name}.q_norm.weight"))
+        key = self._norm(key, g.weight(f"{name}.k_norm.weight"))
+        return g.op("Reshape", g.op("Concat", query, key, value, axis=2), g.ints([0, 0, -1]))
 
-    def _add_norm(self, x: str, stream: str, name: str) -> tuple[str, str]:
+    def _add_norm(self, x: str, total: str, norm: str) -> tuple[str, str]:
         """The normalised sum, and the sum itself."""
         normalised, _, _, total = self.graph.node(
             "SkipSimplifiedLayerNormalization",
-            [x, stream, self.graph.weight(f"{name}.weight")],
+            [x, total, self.stream.scale(norm)],
             [None, "", "", None],
             domain=MICROSOFT,
             epsilon=self.config.rms_norm_eps,

@@ -6,7 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from engines.errors import EngineError
-from engines.onnx.graphs.graph import Array, Graph
+from engines.onnx.graphs.graph import Graph
+from engines.onnx.graphs.weights import Array
 
 _BERT_NAMES = ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")
 _MPNET_NAMES = ("attn.q", "attn.k", "attn.v", "attn.o", "LayerNorm")
@@ -38,7 +39,8 @@ class EncoderBuilder:
         else:
             placement = placement + g.weights["embeddings.token_type_embeddings.weight"][0]
         placed = g.op("Gather", g.constant(placement), positions)
-        x = self._add_norm(g.lookup("embeddings.word_embeddings", tokens), placed, "embeddings.LayerNorm")
+        words = g.lookup(g.weights.stored("embeddings.word_embeddings.weight"), tokens)
+        x = self._add_norm(words, placed, "embeddings.LayerNorm")
         for index in range(self.config.num_hidden_layers):
             layer = f"encoder.layer.{index}"
             x = self._attention(x, f"{layer}.attention", bias)

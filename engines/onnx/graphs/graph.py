@@ -4,44 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import TensorProto, helper
-from safetensors import safe_open
 
-from engines.errors import EngineError
-from engines.onnx.checkpoint import weight_files
-from engines.onnx.graphs.quantize import BLOCK_SIZES, quantize
+from engines.onnx.graphs.quantize import BLOCK_SIZES, quantize_blocks, quantize_rows
+from engines.onnx.graphs.weights import Array, Weights
 from engines.onnx.settings import Precision
 
-Array = NDArray[Any]
 MICROSOFT = "com.microsoft"
 _PAGE = 4096  # aligned weights can be mapped into memory
 _CONVOLVED_BYTES = 2**31
-
-
-class Weights:
-    """A checkpoint's tensors by name."""
-
-    def __init__(self, folder: Path) -> None:
-        self._paths: dict[str, Path] = {}
-        for file in weight_files(folder):
-            with safe_open(folder / file, "numpy") as tensors:
-                self._paths |= dict.fromkeys(tensors.keys(), folder / file)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._paths
-
-    def stored(self, name: str) -> Array:
-        if name not in self:
-            raise EngineError(f"the checkpoint has no tensor {name}")
-        with safe_open(self._paths[name], "numpy") as tensors:
-            return np.asarray(tensors.get_tensor(name))
-
-    def __getitem__(self, name: str) -> Array:
-        return self.stored(name).astype(np.float32, copy=False)
+_NORMAL_LIMIT = 4.5  # seven in a million standard normal values lie beyond it
+_OPSET = 20  # GPU providers get their kernels for an opset years after the CPU
 
 
 class Graph:
@@ -92,18 +67,18 @@ class Graph:
     def weight(self, name: str) -> str:
         return self.constant(self.weights[name])
 
-    def lookup(self, table: str, indices: str) -> str:
-        rows = self.op("Gather", self.constant(self.weights.stored(f"{table}.weight")), indices)
-        return self.op("Cast", rows, to=TensorProto.FLOAT)
+    def lookup(self, table: Array, indices: str) -> str:
+        return self.op("Cast", self.op("Gather", self.constant(table), indices), to=TensorProto.FLOAT)
 
     def linear(self, x: str, *layers: str) -> str:
         """The results of `layers` side by side, from one product."""
-        y = self._product(x, np.concatenate([self.weights[f"{layer}.weight"] for layer in layers]))
-        if f"{layers[0]}.bias" not in self.weights:
-            return y
-        return self.op("Add", y, self.constant(np.concatenate([self.weights[f"{layer}.bias"] for layer in layers])))
+        matrix, bias = self.weights.stacked(layers)
+        return self.shifted(self.product(x, matrix), bias)
 
-    def _product(self, x: str, matrix: Array) -> str:
+    def shifted(self, x: str, bias: Array | None) -> str:
+        return x if bias is None else self.op("Add", x, self.constant(bias))
+
+    def product(self, x: str, matrix: Array) -> str:
         outputs, inputs = matrix.shape
         if self._precision == Precision.FP32:
             return self.op("MatMul", x, self.constant(matrix.T))
@@ -113,16 +88,31 @@ class Graph:
             return self.op("Cast", y, to=TensorProto.FLOAT)
         bits = 8 if self._precision == Precision.INT8 else 4
         block = BLOCK_SIZES[bits]
-        levels, scales = quantize(matrix, bits, block)
+        levels, scales = quantize_blocks(matrix, bits, block)
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         # Accuracy level 4 lets a CPU multiply in int8, with a scale for each block of activations.
         return self.op(
             "MatMulNBits", x, self.constant(levels), self.constant(scales), domain=MICROSOFT, accuracy_level=4, **sizes
         )
 
+    def product_of_normal(self, x: str, matrix: Array) -> str:
+        """In int8, for an `x` that is standard normal. One fixed scale then suits every token.
+
+        A CPU does this up to twice as fast as blocks, and a scale found at run time would depend on the whole batch.
+        """
+        levels, scales = quantize_rows(matrix)
+        step, middle = self.constant(np.array(_NORMAL_LIMIT / 127, np.float32)), self.constant(np.array(128, np.uint8))
+        rounded, zero = self.op("QuantizeLinear", x, step, middle), self.constant(np.array(0, np.int8))
+        inputs = rounded, self.constant(levels.T), step, self.constant(scales), middle, zero
+        return self.op("MatMulIntegerToFloat", *inputs, domain=MICROSOFT)
+
     def serialized(self) -> bytes:
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
-        return bytes(helper.make_model(self._graph, opset_imports=opsets, ir_version=10).SerializeToString())
+        return serialized(self._graph)
+
+
+def serialized(graph: onnx.GraphProto) -> bytes:
+    opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(MICROSOFT, 1)]
+    return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
 
 
 class ConvolvingGraph(Graph):
@@ -132,9 +122,9 @@ class ConvolvingGraph(Graph):
     It holds such weights twice while it loads them, and refuses any of 2 GiB, so only the first 2 GiB are written so.
     """
 
-    def _product(self, x: str, matrix: Array) -> str:
+    def product(self, x: str, matrix: Array) -> str:
         if self._data.tell() + matrix.nbytes >= _CONVOLVED_BYTES:
-            return super()._product(x, matrix)
+            return super().product(x, matrix)
         image = self.op("Transpose", self.op("Unsqueeze", x, self.ints([0])), perm=[0, 3, 1, 2])
         y = self.op("Conv", image, self.constant(matrix[:, :, None, None]))
         return self.op("Squeeze", self.op("Transpose", y, perm=[0, 2, 3, 1]), self.ints([0]))

@@ -1,4 +1,4 @@
-"""Round-to-nearest block quantization, in the layout of ONNX Runtime's MatMulNBits."""
+"""Round-to-nearest quantization of weights."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,8 +7,17 @@ from numpy.typing import NDArray
 BLOCK_SIZES = {8: 128, 4: 32}
 
 
-def quantize(matrix: NDArray[np.float32], bits: int, block: int) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """Levels as [outputs, blocks, bytes] and scales as [outputs, blocks]. The middle level is zero."""
+def quantize_rows(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Signed levels, and a scale for each output."""
+    scales = np.abs(matrix).max(1) / np.float32(127)
+    levels = matrix / np.where(scales == 0, 1, scales)[:, None]
+    return np.rint(levels, out=levels).astype(np.int8), scales
+
+
+def quantize_blocks(
+    matrix: NDArray[np.float32], bits: int, block: int
+) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """For MatMulNBits: levels as [outputs, blocks, bytes], whose middle is zero, and a scale for each block."""
     middle = 1 << (bits - 1)
     blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % block))).reshape(len(matrix), -1, block)
     # There is one more level below zero than above it, so the largest weight goes there, whatever its sign.
