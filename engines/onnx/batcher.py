@@ -97,8 +97,8 @@ class Batcher:
         if sequence.cached_tokens is None:
             generation = sequence.generation
             # Logits are not kept, so every token whose logits are wanted has to be read again.
-            reusable = generation.prompt[:-1] if generation.prompt_logprobs is None else []
-            self._rows.start(row, reusable, generation.sampling.cache_salt)
+            reuses = generation.prompt_logprobs is None and self._decoder.continues_prompts
+            self._rows.start(row, generation.prompt[:-1] if reuses else [], generation.sampling.cache_salt)
 
     def _read_chunk(self, sequence: Sequence, row: Row) -> Results:
         if sequence.cached_tokens is None:
@@ -107,7 +107,7 @@ class Batcher:
             self._prompt_tokens += len(row.tokens)
             self._cache_queries += len(sequence.tokens)
         past, scored = len(row.tokens), sequence.generation.prompt_logprobs is not None
-        chunk = sequence.tokens[past : past + (SHORT_CHUNK if scored else CHUNK)]
+        chunk = sequence.tokens[past : past + (SHORT_CHUNK if scored else self._decoder.chunk_sizes[-1])]
         logits = self._decoder.prefill(row.index, past, chunk, every_position=scored)
         row.tokens += chunk
         self._prompt_tokens += len(chunk)

@@ -4,7 +4,6 @@ A run takes adjacent rows. It may hold one new token for each of many rows, or m
 Masks are padded on the right: on the left, attention silently reads the wrong keys.
 """
 
-import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -23,62 +22,56 @@ from engines.onnx.settings import Settings
 Logits = NDArray[np.float32]
 SHORT_CHUNK = 64  # also the most positions scored in one run, since each has a vocabulary of logits
 _GIB = 2**30
-_KV_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_CONVERSATION = 4096  # tokens
+_FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "logit_positions"})
-
-log = logging.getLogger(__name__)
 
 
 class Decoder:
     def __init__(self, session: ort.InferenceSession, layout: Layout, provider: Provider, settings: Settings) -> None:
         self.layout = layout
         self.fixed_shapes = provider.fixes_shapes(settings.fixed_shapes)
+        self.continues_prompts = provider.continues_prompts
         self._session = session
         types = {each.name: each.type for each in session.get_inputs()}
         kv_types = {types.pop(past, None) for past, _ in layout.kv_names()}
-        if not (kv_types <= _KV_TYPES.keys() and "attention_mask" in types and types.keys() <= _INPUTS):
+        if not (kv_types <= _FLOATS.keys() and "attention_mask" in types and types.keys() <= _INPUTS):
             found = ", ".join([*types, *(f"a KV cache of {kind}" for kind in kv_types)])
             raise EngineError(f"the ONNX engine cannot feed a graph whose inputs are {found}")
         self._inputs = set(types)
-        dtype = np.dtype(_KV_TYPES[kv_types.pop()])
+        dtype = np.dtype(_FLOATS[kv_types.pop()])
+        self._logit_type = _FLOATS[next(each.type for each in session.get_outputs() if each.name == "logits")]
         padding = CHUNK if self.fixed_shapes else 0
-        self.context, rows = _plan_memory(layout, dtype, padding, settings)
+        self.context, rows = _plan_memory(layout, dtype, padding, self.continues_prompts, settings)
         self.kv = (DeviceKvMemory if provider.on_gpu else KvMemory)(
             layout, rows, self.context + padding, dtype, provider
         )
-        self._batch_sizes = sorted({1, min(4, rows), rows}) if self.fixed_shapes else range(1, rows + 1)
+        self.batch_sizes = sorted({1, min(4, rows), rows}) if self.fixed_shapes else range(1, rows + 1)
+        longest = CHUNK if self.continues_prompts else max(CHUNK, self.context)
+        self.chunk_sizes = [SHORT_CHUNK]  # what a fixed shape pads a prompt to; the last is the most in one run
+        while self.chunk_sizes[-1] < longest:
+            self.chunk_sizes.append(min(4 * self.chunk_sizes[-1], longest))
         self._binding = lru_cache(256)(self._bind)
 
     def batch_size(self, rows: int) -> int:
         """How many rows a run must take in order to hold that many."""
-        return next(size for size in self._batch_sizes if size >= rows)
+        return next(size for size in self.batch_sizes if size >= rows)
 
     def prefill(self, row: int, past: int, tokens: list[int], every_position: bool = False) -> Logits:
         """The logits that follow the last token, or each token, as [positions, vocabulary]."""
         count = len(tokens)
+        if past and not self.continues_prompts:
+            logits = [self.decode(row, [at], [token]) for at, token in enumerate(tokens, past)]
+            return np.concatenate(logits) if every_position else logits[-1]
         if self.fixed_shapes:
             # Attention is causal, so padding changes nothing before it, and later tokens overwrite it.
-            tokens = tokens + [0] * ((SHORT_CHUNK if count <= SHORT_CHUNK else CHUNK) - count)
+            tokens = tokens + [0] * (next(size for size in self.chunk_sizes if size >= count) - count)
         wanted = range(len(tokens)) if every_position else [count - 1]
         return self._run(row, [tokens], [past], wanted)[0, :count]
 
     def decode(self, first_row: int, pasts: Sequence[int], tokens: Sequence[int]) -> Logits:
         """The logits that follow one more token in each row, as [rows, vocabulary]."""
         return self._run(first_row, [[token] for token in tokens], pasts, [0])[:, 0]
-
-    def warm_up(self) -> None:
-        """Run every fixed shape, so that no request waits for a compiler; or else one, to see that it works."""
-        with runtime_errors("the model does not run"):
-            self.decode(0, [1], [0])
-            self.kv.copy(0, self.kv.rows, 1)
-            if not self.fixed_shapes:
-                return
-            for size in self._batch_sizes[1:]:
-                log.info("Warming up for %d streams", size)
-                self.decode(0, [1] * size, [0] * size)
-            for size, every_position in (SHORT_CHUNK, False), (SHORT_CHUNK, True), (CHUNK, False):
-                log.info("Warming up to %s %d prompt tokens", "score" if every_position else "read", size)
-                self.prefill(0, 0, [0] * size, every_position)
 
     def _run(self, first_row: int, tokens: list[list[int]], pasts: Sequence[int], wanted: Sequence[int]) -> Logits:
         ids = np.array(tokens, np.int64)
@@ -93,21 +86,23 @@ class Decoder:
         binding = self._binding(first_row, len(ids))
         for name in self._inputs:
             binding.bind_cpu_input(name, feeds[name])
-        binding.bind_output("logits")
+        selects = "logit_positions" in self._inputs
+        shape = len(ids), len(wanted) if selects else ids.shape[1], self.layout.vocabulary
+        logits = np.empty(shape, self._logit_type)
+        binding.bind_output("logits", "cpu", 0, self._logit_type, shape, logits.ctypes.data)
         with runtime_errors("the model failed to run"):
             self._session.run_with_iobinding(binding)
-        logits = binding.get_outputs()[0].numpy()
-        binding.bind_output("logits")  # or every kept binding would hold on to its last logits
-        return np.asarray(logits if "logit_positions" in self._inputs else logits[:, wanted], np.float32)
+        return np.asarray(logits if selects else logits[:, wanted], np.float32)
 
     def _bind(self, first_row: int, count: int) -> ort.IOBinding:
         binding = self._session.io_binding()
-        binding.bind_output("logits")
         self.kv.bind(binding, first_row, count)
         return binding
 
 
-def _plan_memory(layout: Layout, dtype: np.dtype[Any], padding: int, settings: Settings) -> tuple[int, int]:
+def _plan_memory(
+    layout: Layout, dtype: np.dtype[Any], padding: int, chunked: bool, settings: Settings
+) -> tuple[int, int]:
     """The context length and the number of rows that fit the KV budget, a spare row included."""
     gib = settings.kv_cache_gib
     if gib is None:
@@ -116,7 +111,9 @@ def _plan_memory(layout: Layout, dtype: np.dtype[Any], padding: int, settings: S
     tokens = int(gib * _GIB) // token_bytes
     longest = min(layout.context, layout.positions - padding)
     # Give up context for eight streams, but not below what a conversation needs.
-    roomy = max(tokens // (min(8, settings.max_num_seqs) + 1) - padding, 4096)
+    roomy = max(tokens // (min(8, settings.max_num_seqs) + 1) - padding, _CONVERSATION)
+    if not chunked:  # the attention scores of a whole prompt grow with the square of its length
+        roomy = _CONVERSATION
     context = settings.max_model_len or min(longest, roomy, max(tokens // 2 - padding, 256))
     if not 1 < context <= longest:
         raise EngineError(f"--max-model-len is {context}, but this model can take at most {longest} tokens")

@@ -20,11 +20,13 @@ from engines.onnx.graphs.cache import cache_folder, cached_graph
 from engines.onnx.graphs.decoder import DecoderBuilder, describe
 from engines.onnx.graphs.encoder import EncoderBuilder, first_position
 from engines.onnx.graphs.graph import ConvolvingGraph, Graph
+from engines.onnx.graphs.stream import RotatedStream, Stream
 from engines.onnx.layout import read_export
-from engines.onnx.providers import CPU, Provider, runtime_errors
+from engines.onnx.providers import CPU, MIGRAPHX, Provider, runtime_errors
 from engines.onnx.sampling import NEUTRAL
 from engines.onnx.settings import Precision, Settings
 from engines.onnx.text import Text
+from engines.onnx.trials import check_attention, warm_up
 from engines.protocol import FEATURES, ModelCard
 from engines.serving.base import Engine
 
@@ -37,14 +39,19 @@ def load(settings: Settings) -> Engine:
     folder = fetch(settings.model)
     text = Text(folder)
     load_on = _load_embedding if (folder / "modules.json").exists() else _load_generating
+
+    def attempt(provider: Provider) -> Engine:
+        provider.probe()
+        if (provider.name, settings.precision) == (MIGRAPHX, Precision.INT8):
+            raise EngineError("MIGraphX reads no 8-bit weights. Use --precision fp16 or int4.")
+        return load_on(settings, folder, text, provider)
+
     for provider in preferred:
         try:
-            provider.probe()
-            return load_on(settings, folder, text, provider)
+            return attempt(provider)
         except EngineError as error:
             log.warning("Not using %s: %s", provider.name, error)
-    last.probe()
-    return load_on(settings, folder, text, last)
+    return attempt(last)
 
 
 def load_decoder(settings: Settings, folder: Path, provider: Provider) -> Decoder:
@@ -58,16 +65,20 @@ def load_decoder(settings: Settings, folder: Path, provider: Provider) -> Decode
     session = _open(settings, folder, graph, provider)
     with runtime_errors("cannot set up the KV cache"):
         decoder = Decoder(session, layout, provider, settings)
-    decoder.warm_up()
+    warm_up(decoder)
+    if provider.on_gpu:
+        check_attention(decoder)
     return decoder
 
 
 def _decoder_graph(folder: Path, config: Any, precision: Precision, provider: Provider) -> Path:
     half = provider.on_gpu  # GPUs have no fp32 kernel for this attention
-    variant, kind = "kv16" if half else "kv32", Graph
+    variant, kind, stream = "kv16" if half else "kv32", Graph, Stream
     if (precision, provider.name, platform.machine()) == (Precision.FP32, CPU, "x86_64"):
         variant, kind = f"{variant}-convolving", ConvolvingGraph
-    return cached_graph(folder, precision, variant, lambda g: DecoderBuilder(g, config, half).build(), kind)
+    elif (precision, provider.name) == (Precision.INT8, CPU):
+        variant, stream = f"{variant}-rotated", RotatedStream
+    return cached_graph(folder, precision, variant, lambda g: DecoderBuilder(g, config, half, stream).build(), kind)
 
 
 def _load_generating(settings: Settings, folder: Path, text: Text, provider: Provider) -> Engine:

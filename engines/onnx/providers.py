@@ -7,7 +7,6 @@ declines nodes. `Provider.open` makes either an error.
 import importlib
 import importlib.util
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,16 +15,17 @@ from typing import Any
 
 import onnx.parser
 import onnxruntime as ort
-import psutil
 
 from engines.errors import EngineError
+from engines.onnx.cpu import session_options
 
 _SUFFIX = "ExecutionProvider"
 CPU, CUDA, MIGRAPHX, TENSORRT = (name + _SUFFIX for name in ("CPU", "CUDA", "MIGraphX", "Tensorrt"))
 _COMPILING = (MIGRAPHX, TENSORRT, "VitisAI" + _SUFFIX)
 _GPU_VENDORS = {CUDA: 0x10DE, TENSORRT: 0x10DE, MIGRAPHX: 0x1002}
+_CUDA_DEFAULTS = {"use_tf32": "0"}  # fp32 should mean fp32
 _MIGRAPHX_PLUGIN = "onnxruntime_ep_migraphx"
-_PROBE = '<ir_version: 10, opset_import: ["" : 21]> probe (float[2] x) => (float[2] y) { y = Add(x, x) }'
+_PROBE = '<ir_version: 10, opset_import: ["" : 20]> probe (float[2] x) => (float[2] y) { y = Add(x, x) }'
 _PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "MatMulNBits"})
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,11 @@ class Provider:
     def fixes_shapes(self, asked: bool | None) -> bool:
         """By default, where every new input shape costs a compilation."""
         return self.name in _COMPILING if asked is None else asked
+
+    @property
+    def continues_prompts(self) -> bool:
+        """MIGraphX's attention puts a run of several tokens at the start of the row, whatever the row holds."""
+        return self.name != MIGRAPHX
 
     @property
     def on_gpu(self) -> bool:
@@ -64,11 +69,8 @@ class Provider:
         return session
 
     def _session(self, model: Path | bytes, compile_cache: Path | None) -> ort.InferenceSession:
-        settings = ort.SessionOptions()
+        settings = session_options(self.threads)
         settings.log_severity_level = 4  # failures also come back as exceptions
-        settings.intra_op_num_threads = self.threads or _cores()
-        # Threads spin between the operators of a run, and sleep between runs.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options = self._defaults(compile_cache) | self.options
         with runtime_errors(f"{self.name} did not load the model"):
@@ -76,7 +78,9 @@ class Provider:
                 settings.add_provider_for_devices([self.plugin_devices[self.device[1]]], options)
                 providers = None
             else:
-                providers = [(self.name, options), *([CUDA] if self.name == TENSORRT else [])]
+                providers = [(self.name, options)]
+                if self.name == TENSORRT:
+                    providers.append((CUDA, _CUDA_DEFAULTS | {"device_id": str(self.device[1])}))
             session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=0)
         if self.name not in session.get_providers():
             raise EngineError(f"{self.name} is installed but did not load; check its drivers and libraries")
@@ -84,7 +88,7 @@ class Provider:
 
     def _defaults(self, compile_cache: Path | None) -> dict[str, str]:
         if self.name == CUDA:
-            return {"use_tf32": "0"}  # fp32 should mean fp32
+            return _CUDA_DEFAULTS
         if not (self.name in _COMPILING and compile_cache):
             return {}
         compile_cache.mkdir(parents=True, exist_ok=True)
@@ -139,16 +143,6 @@ def runtime_errors(what: str) -> Iterator[None]:
 
 def _short(name: str) -> str:
     return name.removesuffix(_SUFFIX).lower()
-
-
-def _cores() -> int:
-    """Left to itself, ONNX Runtime starts a thread for cores that this process may not use."""
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    limit = Path("/sys/fs/cgroup/cpu.max")  # a container's share
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
 
 
 def _migraphx_plugin_devices() -> tuple[Any, ...]:

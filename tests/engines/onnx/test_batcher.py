@@ -13,7 +13,7 @@ from engines.onnx.sequence import Sequence
 from engines.onnx.text import Text
 from engines.serving.base import Generation
 from engines.serving.requests import Sampling
-from tests.engines.onnx.tiny import END, VOCABULARY, decoder_of, random_tokens
+from tests.engines.onnx.tiny import END, VOCABULARY, decoder_of, misplace_chunks, random_tokens
 
 
 class Bench:
@@ -67,25 +67,34 @@ def run_a_crowd(bench):
     return sequences
 
 
-@pytest.mark.parametrize("mode", ["any shape", "fixed shapes", "copies by graph"])
-def test_an_answer_in_a_crowd_equals_the_answer_alone(llama, mode):
-    bench, alone = Bench(llama, max_num_seqs=6, fixed_shapes=mode == "fixed shapes"), Bench(llama, max_num_seqs=1)
+@pytest.mark.parametrize("mode", ["any shape", "fixed shapes", "copies by graph", "whole prompts"])
+def test_an_answer_in_a_crowd_equals_the_answer_alone(llama, monkeypatch, mode):
+    alone, chunked = Bench(llama, max_num_seqs=1), mode != "whole prompts"
+    monkeypatch.setattr(Provider, "continues_prompts", chunked)
+    if not chunked:
+        misplace_chunks(monkeypatch)
+    bench = Bench(llama, max_num_seqs=6, fixed_shapes=mode in ("fixed shapes", "whole prompts"))
     if mode == "copies by graph":
         kv = bench.decoder.kv
         bench.decoder.kv = DeviceKvMemory(bench.decoder.layout, kv.rows, kv.capacity, np.dtype("f"), Provider(CPU))
         bench.decoder._binding.cache_clear()
         bench.batcher = Batcher(bench.decoder)
-    for index, sequence in enumerate(run_a_crowd(bench)):
+    crowd = run_a_crowd(bench)
+    monkeypatch.undo()
+    for index, sequence in enumerate(crowd):
         asked = sequence.generation
         expected = alone.answer(asked.prompt, asked.max_tokens, asked.prompt_logprobs, cache_salt=str(index))
         assert sequence.tokens == expected.tokens
         assert logprobs(sequence) == pytest.approx(logprobs(expected), abs=1e-3)
     load = bench.batcher.load()
     assert (load.running, load.waiting, load.kv_usage) == (0, 0, 0)
-    assert 0 < load.cache_hits < load.cache_queries
+    assert load.cache_hits < load.cache_queries
+    assert bool(load.cache_hits) == chunked
 
 
-def test_warm_up_runs_every_fixed_shape(llama, monkeypatch):
+@pytest.mark.parametrize(("chunked", "count"), [(True, 6), (False, 7)])
+def test_warm_up_runs_every_fixed_shape(llama, monkeypatch, chunked, count):
+    monkeypatch.setattr(Provider, "continues_prompts", chunked)
     shapes, run = [], {}
     monkeypatch.setattr(onnxruntime.IOBinding, "bind_cpu_input", spy(onnxruntime.IOBinding.bind_cpu_input, run, shapes))
     bench = Bench(llama, max_num_seqs=6, fixed_shapes=True)
@@ -93,7 +102,7 @@ def test_warm_up_runs_every_fixed_shape(llama, monkeypatch):
     shapes.clear()
     run_a_crowd(bench)
     assert set(shapes) == warmed
-    assert len(warmed) == 6
+    assert len(warmed) == count
 
 
 def spy(bind, run, shapes):

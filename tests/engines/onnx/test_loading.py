@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig
 
 from engines.errors import EngineError
@@ -16,7 +17,7 @@ from engines.onnx.graphs.decoder import DecoderBuilder
 from engines.onnx.loading import load
 from engines.onnx.providers import CPU, Provider
 from engines.onnx.settings import Precision, Settings
-from tests.engines.onnx.tiny import END, VOCABULARY, all_logits, decoder_of, random_tokens, write_llama
+from tests.engines.onnx.tiny import END, VOCABULARY, all_logits, decoder_of, misplace_chunks, random_tokens, write_llama
 
 TOKENS = random_tokens(80)
 TAKES_NO_NODES = "AzureExecutionProvider"  # in every CPU build: it loads, and leaves the work to the CPU
@@ -37,6 +38,51 @@ def test_the_graph_and_memory_for_gpus_work_on_the_cpu(llama, monkeypatch):
     monkeypatch.setattr(Provider, "on_gpu", True)
     monkeypatch.setattr(Provider, "device", ("cpu", 0, 0))
     assert 0 < error_of(all_logits(decoder_of(llama, fixed_shapes=True), TOKENS), reference) < 0.01
+
+
+def test_a_gpu_whose_attention_misplaces_tokens_is_refused(llama, monkeypatch):
+    monkeypatch.setattr(Provider, "on_gpu", True)
+    monkeypatch.setattr(Provider, "device", ("cpu", 0, 0))
+    misplace_chunks(monkeypatch)
+    with pytest.raises(EngineError, match="read in parts"):
+        decoder_of(llama)
+    monkeypatch.setattr(Provider, "continues_prompts", False)
+    assert decoder_of(llama).chunk_sizes == [64, 256, 1024]
+
+
+def test_migraphx_refuses_int8_before_a_graph_is_built(llama, monkeypatch):
+    monkeypatch.setattr(providers.ort, "get_available_providers", lambda: [CPU, providers.MIGRAPHX])
+    monkeypatch.setattr(Provider, "probe", lambda _: None)
+    with pytest.raises(EngineError, match="fp16 or int4"):
+        load(Settings(str(llama), provider="migraphx", precision=Precision.INT8))
+
+
+def test_int8_keeps_small_channels_beside_huge_ones(tmp_path):
+    """Trained models have such channels after their norms."""
+    tensors = load_file(write_llama(tmp_path) / "model.safetensors")
+    for name, tensor in tensors.items():
+        if "norm" in name:
+            tensor[3] *= 256
+        elif not any(part in name for part in ("embed_tokens", "o_proj", "down_proj")):
+            tensor[:, 3] /= 256
+    save_file(tensors, tmp_path / "model.safetensors")
+    logits = all_logits(decoder_of(tmp_path, precision=Precision.INT8), TOKENS)
+    assert error_of(logits, all_logits(decoder_of(tmp_path), TOKENS)) < 0.08
+
+
+def test_the_way_for_cpus_without_vnni_gives_the_same_logits(llama, monkeypatch):
+    reference = all_logits(decoder_of(llama, precision=Precision.INT8), TOKENS)
+    monkeypatch.setattr("engines.onnx.cpu._int8_overflows", lambda: True)
+    assert error_of(all_logits(decoder_of(llama, precision=Precision.INT8), TOKENS), reference) < 1e-5
+
+
+def test_an_int8_row_does_not_depend_on_its_neighbours(llama):
+    decoder = decoder_of(llama, precision=Precision.INT8)
+    for row in range(8):
+        decoder.prefill(row, 0, random_tokens(10 + row, row))
+    batch = decoder.decode(0, range(10, 18), TOKENS[:8])
+    for row in range(8):
+        assert error_of(batch[row], decoder.decode(row, [10 + row], [TOKENS[row]])[0]) < 1e-5
 
 
 @pytest.mark.parametrize(("room", "convolutions"), [(2**31, 9), (0, 0)])

@@ -5,7 +5,7 @@ import pytest
 
 from engines.onnx.checkpoint import fetch
 from engines.onnx.loading import load
-from engines.onnx.settings import Settings
+from engines.onnx.settings import Precision, Settings
 from tests.engines.onnx import known
 from tests.engines.onnx.tiny import SIZES, all_logits, decoder_of, random_tokens
 
@@ -55,6 +55,8 @@ def test_logits_of_a_random_model(torch, tmp_path, name):
         np.testing.assert_allclose(
             all_logits(decoder_of(tmp_path, fixed_shapes=fixed_shapes), tokens), expected, atol=2e-3
         )
+    rounded = all_logits(decoder_of(tmp_path, precision=Precision.INT8), tokens)
+    assert np.linalg.norm(rounded - expected) < 0.1 * np.linalg.norm(expected)
 
 
 def test_the_known_answers_are_those_of_transformers(torch):

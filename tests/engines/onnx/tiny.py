@@ -7,6 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from engines.onnx.decoder import Decoder
 from engines.onnx.loading import load_decoder
 from engines.onnx.providers import CPU, Provider
 from engines.onnx.settings import Settings
@@ -51,6 +52,16 @@ def write_llama(folder, seed=0, **config):
 
 def decoder_of(folder, **settings):
     return load_decoder(Settings(str(folder), **settings), folder, Provider(CPU, threads=1))
+
+
+def misplace_chunks(monkeypatch):
+    """Make attention do as MIGraphX's does, which starts every run of several tokens at position 0."""
+    run = Decoder._run
+
+    def misplaced(decoder, row, tokens, pasts, wanted):
+        return run(decoder, row, tokens, [0] if len(tokens[0]) > 1 else pasts, wanted)
+
+    monkeypatch.setattr(Decoder, "_run", misplaced)
 
 
 def random_tokens(count, seed=0):
