@@ -1,5 +1,6 @@
 """Samples in, figures out. Memory does not grow with the length of a run."""
 
+import math
 import re
 from collections import Counter, defaultdict
 
@@ -9,7 +10,9 @@ from loadtests.histogram import Histogram, Latency, describe, rank_of, to_ms
 from loadtests.measures import Slo
 from loadtests.running.meter import Sample
 
-MAX_SLICES = 100
+MAX_MOMENTS = 100
+MAX_STRETCHES = 40  # from which the intervals make their blocks
+TIMELINE_STEPS_PER_E = 100
 MAX_CAUSES = 20
 
 
@@ -58,11 +61,8 @@ class Slice:
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.latencies: defaultdict[str, Histogram] = defaultdict(Histogram)
 
-    def add(self, sample: Sample) -> None:
-        self.totals["errors" if sample.error else "successes"] += 1
-        self.totals["measured"] += sample.measured
-        self.totals["output"] += sample.output_tokens or 0
-        for name, value in ("ttft", sample.ttft_s), ("tpot", sample.tpot_s), ("e2e", sample.e2e_s):
+    def add(self, **latencies: float | None) -> None:
+        for name, value in latencies.items():
             if value is not None:
                 self.latencies[name].add((value,))
 
@@ -76,17 +76,17 @@ class Slice:
 class Slices:
     """Equal stretches of time, which double in width whenever there would be too many."""
 
-    def __init__(self, width_s: float) -> None:
-        self.width_s = width_s
+    def __init__(self, width_s: float, most: int) -> None:
+        self.width_s, self._most = width_s, most
         self.by_index: defaultdict[int, Slice] = defaultdict(Slice)
 
-    def add(self, at_s: float, sample: Sample) -> None:
-        while at_s >= self.width_s * MAX_SLICES:
+    def at(self, at_s: float) -> Slice:
+        while at_s >= self.width_s * self._most:
             narrow, self.by_index = self.by_index, defaultdict(Slice)
             self.width_s *= 2
             for index, part in narrow.items():
                 self.by_index[index // 2].absorb(part)
-        self.by_index[int(at_s / self.width_s)].add(sample)
+        return self.by_index[int(at_s / self.width_s)]
 
     def latency(self, name: str) -> Latency:
         return describe([self.by_index[index].latencies[name] for index in sorted(self.by_index)])
@@ -99,14 +99,12 @@ class Tally:
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._causes: Counter[str] = Counter()
         self._wordings: dict[str, str] = {}
-        self._measured, self._timeline = Slices(0.01), Slices(1.0)
+        self._measured, self._timeline = Slices(0.01, MAX_STRETCHES), Slices(1.0, MAX_MOMENTS)
         self._gaps, self._first_byte, self._first_visible, self._strain = (Histogram() for _ in range(4))
         self._last_end_s = 0.0
 
     def add(self, sample: Sample) -> None:
-        self._timeline.add(sample.end_s, sample)
-        self._last_end_s = max(self._last_end_s, sample.end_s)
-        strain = self.slo.strain(sample.ttft_s, sample.tpot_s) if self.slo else 0.0
+        self._add_to_timeline(sample)
         if not sample.error:
             self._totals["requests in window"] += sample.share
             self._totals["output in window"] += sample.share * (sample.output_tokens or 0)
@@ -116,9 +114,10 @@ class Tally:
         if sample.error:
             self._add_error(sample.error, sample.status)
             return
+        strain = self.slo.strain(sample.ttft_s, sample.tpot_s) if self.slo else 0.0
         self.met += strain <= 1
         self._strain.add((strain,))
-        self._measured.add(sample.due_s, sample)
+        self._measured.at(sample.due_s).add(ttft=sample.ttft_s, tpot=sample.tpot_s, e2e=sample.e2e_s)
         self._add_details(sample)
 
     def strain(self, attainment: float) -> float | None:
@@ -172,6 +171,14 @@ class Tally:
             )
         return moments
 
+    def _add_to_timeline(self, sample: Sample) -> None:
+        self._last_end_s = max(self._last_end_s, sample.end_s)
+        moment = self._timeline.at(sample.end_s)
+        moment.totals["errors" if sample.error else "successes"] += 1
+        moment.totals["measured"] += sample.measured
+        moment.totals["output"] += sample.output_tokens or 0
+        moment.add(ttft=_coarse(sample.ttft_s), tpot=_coarse(sample.tpot_s))
+
     def _add_error(self, cause: str, status: int) -> None:
         """Messages that differ only in their numbers are one cause, shown in its first wording."""
         self.errors += 1
@@ -196,6 +203,11 @@ class Tally:
         if sample.cached_tokens is not None:
             totals["cached"] += sample.cached_tokens
             totals["input with cache count"] += sample.input_tokens or 0
+
+
+def _coarse(seconds: float | None) -> float | None:
+    """To within 0.5%, which is enough for a chart and fills a fifth as many buckets."""
+    return seconds and math.exp(round(math.log(seconds) * TIMELINE_STEPS_PER_E) / TIMELINE_STEPS_PER_E)
 
 
 def _ratio(part: float, whole: float) -> float | None:
