@@ -13,6 +13,9 @@ from typing import Literal
 
 import msgspec
 
+# Loading it keeps every core busy for a moment. At the first save, in mid-run, that would stall a local engine.
+import scipy.special  # noqa: F401
+
 from loadtests.bench import Bench
 from loadtests.errors import LoadTestError
 from loadtests.measures import Slo

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from time import monotonic
 from urllib.parse import urlsplit
 
 import msgspec
@@ -20,6 +21,7 @@ from loadtests.running.course import Address
 from loadtests.workloads.prompts import Dialect
 
 ROUTED = "(all)"
+METRICS_EVERY_S = 2.0  # writing the page holds up the engine's streams for some milliseconds
 
 
 class Vitals(msgspec.Struct):
@@ -87,11 +89,16 @@ async def direct(name: str, address: Address, model: str | None, gpus: GpuSource
             return load if load.running is not None else None
         return None
 
-    async def vitals() -> Vitals:
-        return Vitals(await gpus.read() if gpus else [], await engine_load() if has_metrics else None)
-
     client.close()  # no connection is kept, so there is nothing to clear away later
-    has_metrics = bool(cards and await engine_load())
+    latest, asked_at = await engine_load() if cards else None, monotonic()
+    has_metrics = latest is not None
+
+    async def vitals() -> Vitals:
+        nonlocal latest, asked_at
+        if has_metrics and monotonic() - asked_at >= METRICS_EVERY_S:
+            latest, asked_at = await engine_load(), monotonic()
+        return Vitals(await gpus.read() if gpus else [], latest)
+
     if cards:
         with suppress(EngineError):
             facts.version = (await client.call("/version", dict[str, str], headers=headers, timeout_s=3)).get("version")

@@ -95,13 +95,18 @@ def main(options: argparse.Namespace, folder: Path) -> bool:
         f"{options.rate:g} requests/s, evenly spaced": work._replace(rate=options.rate),
         f"{options.concurrency} streams": work._replace(concurrency=options.concurrency),
     }
-    agreed = [compare(title, take_turns(testers, options.url, case, options.repeats)) for title, case in cases.items()]
+    agreed = [
+        compare(title, take_turns(testers, options.url, case, options.repeats))
+        for title, case in cases.items()
+        if case.rate or case.concurrency
+    ]
     print(f"\nMedians and rates {'agree' if all(agreed) else 'do NOT all agree'} within {AGREEMENT:.0%}.")
     return all(agreed)
 
 
 if __name__ == "__main__":
     parser = common_options(__doc__)
+    parser.epilog = "A --rate or --concurrency of 0 leaves that load out."
     parser.add_argument("--url", required=True, help="the engine, without /v1")
     defaults = {"repeats": 4, "requests": 160, "rate": 16, "concurrency": 32, "prompt-words": 512, "output-tokens": 128}
     for option, default in defaults.items():

@@ -231,6 +231,25 @@ def test_an_early_end_keeps_the_figures_and_leaves_no_process(engines, tmp_path,
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
+def test_nothing_is_imported_while_load_is_sent(engines):
+    """Loading SciPy at the first save starts a busy thread for each core, which stalls an engine on this machine."""
+    script = """
+import sys
+from gateway.cli import app
+from loadtests.bench import Bench
+
+async def step(*arguments, step=Bench.step):
+    before = set(sys.modules)
+    await step(*arguments)
+    print("Imported:", sorted(set(sys.modules) - before))
+
+Bench.step = step
+app()
+"""
+    words = f"loadtest --backend a={engines[0].url} {BRIEF} --requests 20".split()
+    assert "Imported: []" in subprocess.check_output([sys.executable, "-c", script, *words], text=True)
+
+
 def test_a_stalled_tester_says_so(gateway, engines, tmp_path):
     def stall():
         wait_until(lambda: (tmp_path / "samples").exists() and (tmp_path / "samples").read_text())
