@@ -1,5 +1,6 @@
 """One model: its backends, and the scheduler that places requests on them."""
 
+import asyncio
 import time
 from time import monotonic
 from urllib.parse import quote
@@ -23,6 +24,7 @@ class Model:
         self.names: frozenset[str] = frozenset()
         self.media_matters_from = 0  # the prompt size, in bytes, from which routing needs to know of images
         self._events = events
+        self._is_stale = False
         self._states: dict[Backend, str] = {}
 
     def configure(self, config: ModelConfig, backends: list[Backend]) -> None:
@@ -32,6 +34,13 @@ class Model:
         self.scheduler.configure(backends, config.routing, config.slo, monotonic())
 
     def refresh(self) -> None:
+        """A backend has changed. Those of a large fleet often do so together, and are then assessed once."""
+        if not self._is_stale:
+            self._is_stale = True
+            asyncio.get_running_loop().call_soon(self._reassess)
+
+    def _reassess(self) -> None:
+        self._is_stale = False
         self._assess()
         self.scheduler.replicas_changed(monotonic())
 

@@ -6,9 +6,8 @@ alike, and it expects them to change together, as they do when a card throttles.
 """
 
 import math
+from operator import getitem, mul
 from typing import NamedTuple
-
-import numpy as np
 
 
 class Terms(NamedTuple):
@@ -24,53 +23,73 @@ class Terms(NamedTuple):
 
 FIRST_GUESS = Terms(request=0.02, token=5e-5, pair=2e-9, step=0.01, sequence=5e-5, context=3e-8)  # orders of magnitude
 
-_TOGETHER, _APART = np.ones((6, 6)), np.eye(6)
-_IGNORANCE = 4.0 * _TOGETHER + 1.0 * _APART
-_DRIFT_PER_S = 2e-3 * _TOGETHER + 2e-4 * _APART
 _NOISE = 0.25**2
 _SURPRISE = 2.0  # in standard deviations
 _PULL = 0.002  # towards the proportions of the first guess
 _RANGE = 16.0
+# Variances: of what the rates share, and of each by itself.
+_IGNORANCE = 4.0, 1.0
+_DRIFT_PER_S = 2e-3, 2e-4
+_KINDS = len(FIRST_GUESS)
 
 
 class Speed:
+    """With six terms, lists are quicker than NumPy, whose import would be a sixth of the gateway's start."""
+
     def __init__(self) -> None:
         self.rates = FIRST_GUESS
-        self.samples = 0
         self.sampled_at = -math.inf
-        self._logs = np.zeros(len(FIRST_GUESS))  # relative to the first guess
-        self._doubt = _IGNORANCE.copy()
+        self._logs = [0.0] * _KINDS  # relative to the first guess
         self._surprises = 0  # in a row, signed
+        self.doubt()
 
     def doubt(self) -> None:
         """The engine may have changed."""
         self.samples = 0
-        self._doubt = _IGNORANCE.copy()
+        self._covariance = [[0.0] * _KINDS] * _KINDS
+        self._widen(_IGNORANCE[0], [_IGNORANCE[1]] * _KINDS)
 
     def learn(self, work: Terms, seconds: float, now: float) -> None:
-        parts = np.multiply(work, self.rates)
-        predicted = float(parts.sum())
+        parts = list(map(mul, work, self.rates))
+        predicted = sum(parts)
         if seconds <= 0 or predicted <= 0:
             return
-        shares = parts / predicted
+        shares = [part / predicted for part in parts]
         error = math.log(seconds / predicted)
-        doubt = self._doubt
-        if doubt.trace() < _IGNORANCE.trace():
-            doubt += _DRIFT_PER_S * min(now - self.sampled_at, 60.0)
-        usual = _SURPRISE * math.sqrt(shares @ doubt @ shares + _NOISE)
+        if sum(map(getitem, self._covariance, range(_KINDS))) < _KINDS * sum(_IGNORANCE):
+            elapsed_s = min(now - self.sampled_at, 60.0)
+            self._widen(_DRIFT_PER_S[0] * elapsed_s, [_DRIFT_PER_S[1] * elapsed_s] * _KINDS)
+        spread, variance = self._project(shares)
+        usual = _SURPRISE * math.sqrt(variance)
         sign = (error > usual) - (error < -usual)
         self._surprises = self._surprises + sign if sign * self._surprises > 0 else sign
         if abs(self._surprises) >= 3:  # no accident: the engine has changed speed
-            doubt += _NOISE * (_TOGETHER + np.diag(shares))
+            self._widen(_NOISE, [_NOISE * share for share in shares])
+            spread, variance = self._project(shares)
         else:
             error = max(-usual, min(usual, error))
-        spread = doubt @ shares
-        gain = spread / (shares @ spread + _NOISE)
-        doubt -= np.outer(gain, spread)
-        logs = self._logs + gain * error
-        # Uniform traffic cannot tell the rates apart, and one that wandered to nothing would never come back.
-        logs -= (logs - logs.sum() / len(logs)) * _PULL
-        self._logs = logs.clip(-_RANGE, _RANGE)
-        self.rates = Terms(*(np.exp(self._logs) * FIRST_GUESS).tolist())
+        self._correct(spread, variance, error)
         self.samples += 1
         self.sampled_at = now
+
+    def _widen(self, together: float, apart: list[float]) -> None:
+        self._covariance = [[each + together for each in row] for row in self._covariance]
+        for kind, row in enumerate(self._covariance):
+            row[kind] += apart[kind]
+
+    def _project(self, shares: list[float]) -> tuple[list[float], float]:
+        """How each rate varies with a timing made up of these shares, and that timing's own variance."""
+        spread = [sum(map(mul, row, shares)) for row in self._covariance]
+        return spread, sum(map(mul, spread, shares)) + _NOISE
+
+    def _correct(self, spread: list[float], variance: float, error: float) -> None:
+        logs = self._logs
+        for kind, row in enumerate(self._covariance):
+            gain = spread[kind] / variance
+            logs[kind] += gain * error
+            for other in range(_KINDS):
+                row[other] -= gain * spread[other]
+        # Uniform traffic cannot tell the rates apart, and one that wandered to nothing would never come back.
+        mean = sum(logs) / _KINDS
+        self._logs = [max(-_RANGE, min(_RANGE, log - (log - mean) * _PULL)) for log in logs]
+        self.rates = Terms(*map(mul, map(math.exp, self._logs), FIRST_GUESS))
