@@ -56,7 +56,7 @@ class Transfer:
 
     __slots__ = ("connection", "dialing", "message", "receiver")
 
-    def __init__(self, message: bytes, receiver: Receiver) -> None:
+    def __init__(self, message: tuple[bytes, ...], receiver: Receiver) -> None:
         self.message = message
         self.receiver = receiver
         self.connection: Connection | None = None
@@ -125,7 +125,7 @@ class Connection(asyncio.Protocol):
 
     def _write(self, transfer: Transfer) -> None:
         if self.transfer is transfer and not self.transport.is_closing():
-            self.transport.write(transfer.message)
+            self.transport.writelines(transfer.message)
 
     def on_headers_complete(self) -> None:
         if self.status:  # the rest of it would reach whoever uses the connection next
@@ -157,7 +157,7 @@ class Connection(asyncio.Protocol):
             return
         if self.head is not None:
             head, self.head = self.head, None
-            transfer.message = b""
+            transfer.message = ()
             transfer.receiver.on_head(self.status, head)
         elif not self.status:
             self.parts.clear()  # of an interim reply
@@ -234,8 +234,9 @@ class Client:
 
     def send(self, method: bytes, path: bytes, body: bytes, receiver: Receiver, headers: bytes = JSON) -> Transfer:
         """Start a request. `headers` is whole lines. The receiver is never called before this returns."""
-        head = (method, self._prefix, path, self._headers, headers, len(body))
-        transfer = Transfer(b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % head + body, receiver)
+        fields = (method, self._prefix, path, self._headers, headers, len(body))
+        head = b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % fields
+        transfer = Transfer((head, body), receiver)
         now = monotonic()
         while self._idle:
             connection = self._idle.pop()

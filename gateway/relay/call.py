@@ -11,11 +11,12 @@ from msgspec import Raw
 from engines.client import JSON
 from engines.protocol import BAD_JSON
 from gateway.errors import ApiError
-from gateway.relay.bodies import Fields, decode_fields, encode, opens_with, raw
+from gateway.relay.bodies import MAX_FIELDS, Fields, TooManyFieldsError, decode_few_fields, encode, opens_with, raw
 from gateway.relay.endpoints import CHAT, Endpoint
+from gateway.routing.job import MEDIA_TOKENS, Prompt
 
 BYTES_PER_TOKEN = 4
-MEDIA_TOKENS = 4096  # a guess for a prompt whose size in bytes says nothing
+MAX_OPTIONS_BYTES = 4096
 
 # These steer the engine itself: its queue, its ids, and connections that it makes to other hosts.
 ENGINE_CONTROLS = frozenset({"priority", "request_id", "kv_transfer_params", "ec_transfer_params", "vllm_xargs"})
@@ -36,8 +37,8 @@ class Call:
         self.streaming, self.wants_usage = False, True
         self.max_tokens: int | None = None
         try:
-            self.fields = fields = decode_fields(body)
-        except BAD_JSON:
+            self.fields = fields = decode_few_fields(body)
+        except (*BAD_JSON, TooManyFieldsError):
             self.fields = fields = _decode_or_explain(body)
         self.model: str = self.read("model", _text) or _missing("model")
         self.model_json = fields["model"]
@@ -70,16 +71,19 @@ class Call:
 
     def _ask_for_usage(self) -> None:
         """Limits, metrics and routing need the token counts, whether or not the client does."""
+        if len(self.fields.get("stream_options", b"")) > MAX_OPTIONS_BYTES:
+            raise ApiError(400, "invalid_type", "`stream_options` is too long.", "stream_options")
         options = self.read("stream_options", _object) or {}
         if options.get("include_usage") != _TRUE:
             self.wants_usage = False
             options.pop("continuous_usage_stats", None)  # which means nothing without `include_usage`
             self.fields["stream_options"] = raw(options | {"include_usage": _TRUE}) if options else _WITH_USAGE
 
-    def prompt(self) -> bytes:
-        return b"".join(filter(None, map(self.fields.get, self.endpoint.prompt)))
+    def prompt(self) -> Prompt:
+        parts = [*filter(None, map(self.fields.get, self.endpoint.prompt))]
+        return memoryview(parts[0]) if len(parts) == 1 else b"".join(parts)
 
-    def look_for_media(self, prompt: bytes) -> None:
+    def look_for_media(self, prompt: Prompt) -> None:
         if _MEDIA.search(prompt):
             self.needs |= {"media"}
 
@@ -116,9 +120,11 @@ class Call:
 
 def _decode_or_explain(body: bytes) -> Fields:
     try:
-        return decode_fields(body.removeprefix(codecs.BOM_UTF8))
+        return decode_few_fields(body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError:
         problem = "it must be a JSON object"
+    except TooManyFieldsError:
+        problem = f"it has more than {MAX_FIELDS:,} fields"
     except RecursionError:
         problem = "it is nested too deeply"
     except BAD_JSON as error:

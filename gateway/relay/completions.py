@@ -40,7 +40,7 @@ class CompletionStream(EventStream):
 
     @property
     def text(self) -> str:
-        return msgspec.json.decode(b'"%b"' % self._text, type=str)
+        return msgspec.json.decode(b'"' + self._text + b'"', type=str)
 
     @property
     def complete(self) -> bool:

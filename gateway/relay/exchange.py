@@ -30,7 +30,7 @@ CLIENT_LEFT = 499  # as nginx logs it
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True, eq=False, repr=False, init=False)
+@dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
 class Exchange(Job):
     """Observers get it once it is settled. Times are `time.monotonic`'s."""
 

@@ -30,7 +30,8 @@ class FormCall(Call):
         if header.get_content_type() != "multipart/form-data" or not _BOUNDARY.fullmatch(boundary):
             raise _invalid("it must be multipart/form-data")
         self._delimiter = b"\r\n--" + boundary.encode()
-        pieces = (b"\r\n" + body).split(self._delimiter, MAX_PARTS + 1)
+        pieces = body.split(self._delimiter, MAX_PARTS + 1)
+        pieces[:1] = (b"\r\n" + pieces[0]).split(self._delimiter)  # the first delimiter may open the body
         if len(pieces) < 2 or not pieces[-1].startswith(b"--"):
             raise _invalid(f"it is cut short, or has more than {MAX_PARTS} parts")
         self._parts: list[bytes] = []
@@ -47,7 +48,7 @@ class FormCall(Call):
     def body_for(self, served_name: Raw) -> bytes:
         name = msgspec.json.decode(served_name, type=str).encode()
         model = b'\r\nContent-Disposition: form-data; name="model"\r\n\r\n' + name
-        return self._delimiter[2:] + self._delimiter.join((*self._parts, model, b"--\r\n"))
+        return self._delimiter.join((self._delimiter[2:] + model, *self._parts, b"--\r\n"))
 
 
 def _name_and_start(part: bytes) -> tuple[str, int]:

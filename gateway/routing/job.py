@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gateway.routing.lane import Lane, Snapshot
 
+MEDIA_TOKENS = 2048  # a guess, since an image's bytes say nothing of its tokens
+
+Prompt = bytes | memoryview
+
 
 class Refusal(enum.Enum):
     NO_BACKEND = enum.auto()  # none is available, now or once busy ones have room
@@ -35,7 +39,7 @@ class Replica:
 class Job:
     """Subclasses say what starting and refusing mean."""
 
-    prompt: bytes = b""  # tools and messages, as raw JSON; the owner may empty it once started
+    prompt: Prompt = b""  # tools and messages, as raw JSON; the owner may empty it once started
     max_tokens: int | None = None
     streaming: bool = False
     needs: frozenset[str] = frozenset()

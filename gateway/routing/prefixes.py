@@ -9,16 +9,17 @@ from itertools import accumulate, pairwise
 
 from xxhash import xxh3_64_intdigest
 
+from gateway.routing.job import Prompt
+
 MARKS = tuple(accumulate(range(60), lambda mark, _: mark + max(512, mark // 4), initial=0))
 _BLOCKS = tuple((end, slice(start, end)) for start, end in pairwise(MARKS))
 HOT_WITHIN = 16  # prompts
 MAX_KEYS = 1 << 17  # in each of two generations
 
 
-def prefix_keys(prompt: bytes, scope: int) -> list[int]:
+def prefix_keys(prompt: Prompt, scope: int) -> list[int]:
     keys = []
-    size = len(prompt)
-    view = prompt if size < 8192 else memoryview(prompt)  # a view costs more than a few small copies
+    size, view = len(prompt), memoryview(prompt)
     for end, block in _BLOCKS:
         if end > size:
             break

@@ -8,13 +8,13 @@ from itertools import count
 from engines.load import EngineLoad
 from engines.protocol import Usage
 from gateway.routing.admission import Verdict
-from gateway.routing.job import Job, Refusal, Replica
+from gateway.routing.job import MEDIA_TOKENS, Job, Refusal, Replica
 from gateway.routing.lane import Lane
 from gateway.routing.peers import Peers
 from gateway.routing.placer import Placer
 from gateway.routing.prefixes import PrefixIndex, prefix_keys
 from gateway.routing.settings import RoutingSettings
-from gateway.routing.traffic import MEDIA_TOKENS, Traffic
+from gateway.routing.traffic import Traffic
 from gateway.routing.waiting import Waiting
 from loadtests.measures import Slo
 

@@ -3,7 +3,6 @@
 from engines.protocol import Usage
 from gateway.routing.job import Job
 
-MEDIA_TOKENS = 2000.0  # an image's bytes say nothing of its tokens
 _PACE = 0.05
 
 

@@ -27,6 +27,8 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(serve, a):
         (BODY[:-1] + b', "max_tokens": "many"}', "`max_tokens`"),
         (BODY[:-1] + b', "stream": true, "stream_options": 3}', "`stream_options`"),
         (BODY[:-1] + b', "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (BODY[:-1] + b"".join(b',"%d":0' % n for n in range(10_000)) + b"}", "more than 10,000 fields"),
+        (BODY[:-1] + b', "stream": true, "stream_options": {%b"":0}}' % (b'"":0,' * 1000), "too long"),
     ]:
         reply = await rig.fetch(CHAT, body)
         assert reply.status == 400

@@ -43,7 +43,7 @@ def chunk(text, identity, ascii_only=False):
 
 
 class Wire(list):
-    write = list.append
+    write = writelines = list.append
     is_closing = get_extra_info = resume_reading = close = lambda *_: False
 
 
@@ -53,7 +53,7 @@ class Relayed:
     def __init__(self, stream, chunked):
         self.stream, self.chunks = stream, 0
         self.request = Request(None, Wire(), b"POST", b"", b"", {}, True, chunked=chunked)
-        self.transfer = Transfer(b"", self)
+        self.transfer = Transfer((), self)
 
     def on_head(self, status, headers):
         pass
