@@ -8,9 +8,8 @@ from typing import Self
 
 from gateway.access.guard import Guard
 from gateway.access.keyring import Keyring
-from gateway.access.secrets import admin_token
+from gateway.access.secrets import admin_token, secret
 from gateway.admin.app import build_app
-from gateway.config.models import secret
 from gateway.experiments.experiments import Experiments
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.status import Census

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from engines.gpus.devices import Gpu, find_gpus
 from engines.launch import container, vllm
-from engines.launch.choice import PROVIDERS, best_engine, onnx_platform, vllm_platform
+from engines.launch.choice import PROVIDERS, onnx_platform, vllm_platform
 from engines.launch.errors import LaunchError
 from engines.launch.installs import find_vllm
 from engines.launch.launch import Env, Launch, shell_line
@@ -20,8 +20,6 @@ from engines.launch.placement import USABLE_MEMORY, Cards, TooFewGpus
 from engines.launch.spec import EngineSpec
 from engines.launch.visibility import GPU_VENDORS, Device, selection_env
 from engines.ports import free_port
-
-__all__ = ["Launch", "Order", "best_engine", "plan"]
 
 
 class Order(NamedTuple):

@@ -6,9 +6,8 @@ from time import monotonic
 import msgspec
 
 from gateway.access.caller import USAGE, Caller
-from gateway.access.secrets import digest
+from gateway.access.secrets import digest, secret
 from gateway.config import Config, KeyConfig, KeyRights
-from gateway.config.models import secret
 from gateway.state.settings import Settings
 from gateway.state.shared import Shared
 from gateway.state.tally import Tally

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from engines.launch.spec import EngineSpec
+from gateway.access.secrets import secret
 from gateway.experiments.settings import ExperimentSettings, Section
 from gateway.routing.settings import RoutingSettings
 from loadtests.measures import Slo
@@ -66,10 +67,6 @@ def _each_once(what: str, names: Iterable[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise ValueError(f"the {what} {name} is used twice")
-
-
-def secret(variable: str) -> str:
-    return os.environ.get(variable, "").strip()  # a secret made from a file often ends in a newline
 
 
 Name = Annotated[str, AfterValidator(_name)]

@@ -10,8 +10,8 @@ from typing import Any
 
 from engines.client import Client
 from engines.errors import EngineError
+from engines.launch.choice import best_engine
 from engines.launch.errors import LaunchError
-from engines.launch.plan import best_engine
 from engines.protocol import ModelList
 from gateway.config.loader import load_config, parse_section
 from gateway.config.models import BackendConfig, Config, ModelConfig, ServerConfig

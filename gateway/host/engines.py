@@ -10,7 +10,8 @@ from typing import Any
 from engines.client import Client
 from engines.errors import EngineError
 from engines.launch.errors import LaunchError
-from engines.launch.plan import Launch, Order, plan
+from engines.launch.launch import Launch
+from engines.launch.plan import Order, plan
 from engines.launch.spec import EngineSpec
 from engines.launch.supervisor import Supervisor
 from engines.load import parse_load

@@ -5,11 +5,14 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from engines.paths import state_dir
-from gateway.config import ServerConfig
+
+if TYPE_CHECKING:
+    from gateway.config import ServerConfig
 
 
 class Record(msgspec.Struct):
@@ -18,13 +21,13 @@ class Record(msgspec.Struct):
     format: int = 1
 
 
-def local_url(server: ServerConfig) -> str:
+def local_url(server: "ServerConfig") -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
     return f"{'https' if server.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{server.port}"
 
 
 @contextmanager
-def recorded(server: ServerConfig) -> Iterator[None]:
+def recorded(server: "ServerConfig") -> Iterator[None]:
     """The record stays locked for as long as this process lives, however it ends."""
     draft = state_dir() / f"running-{secrets.token_hex(6)}"
     with draft.open("wb", buffering=0) as file:

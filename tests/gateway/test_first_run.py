@@ -41,4 +41,5 @@ def imported_by(statement):
 
 def test_the_command_line_and_the_server_import_only_what_they_need():
     assert not imported_by("import gateway.cli") & {*HEAVY, "numpy", "fastapi", "pydantic", "asyncio"}
+    assert not imported_by("import gateway.cli.admin_client") & {*HEAVY, "pydantic", "yaml"}
     assert not imported_by("import gateway.host.main, gateway.worker") & HEAVY
