@@ -3,6 +3,7 @@
 import gc
 from typing import TYPE_CHECKING
 
+from engines.open_files import allow_many_files
 from gateway.host.host import Desk
 from gateway.state.hub import Hub
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 
 async def create_worker(desk: Desk, hub: Hub | None) -> "Worker":
+    allow_many_files()
     gc.disable()  # nearly all that is made now lasts, so collections would only take time
     try:
         from gateway.worker import Worker

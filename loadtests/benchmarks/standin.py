@@ -13,6 +13,7 @@ import msgspec
 import uvloop
 
 from engines import sse
+from engines.open_files import allow_many_files
 
 CHAT, COMPLETIONS = b"/v1/chat/completions", b"/v1/completions"
 BYTES_PER_PROMPT_TOKEN = 4
@@ -155,4 +156,5 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, action="append", required=True)
     parser.add_argument("--token-ms", type=float, default=20.0)
     arguments = parser.parse_args()
+    allow_many_files()
     uvloop.run(serve(arguments.port, arguments.token_ms / 1000))

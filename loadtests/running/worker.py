@@ -1,10 +1,8 @@
 """A process that only sends and times, so that drawing, statistics and storage never delay a timestamp."""
 
 import asyncio
-import fcntl
 import gc
 import os
-import resource
 import sys
 from time import process_time
 
@@ -15,8 +13,6 @@ from loadtests.running.course import Job
 from loadtests.running.driver import Driver
 from loadtests.running.messages import LAG_PROBE_S, REPORT_EVERY_S, Order, Report, claim_stdout, pack, read_order
 from loadtests.running.meter import Sample
-
-EXPECTED_FILES = 65_536
 
 
 class Shift:
@@ -57,12 +53,6 @@ class Shift:
         self._lags.clear()
 
 
-def grow_file_table() -> None:
-    """Linux doubles it as connections open, and each time stalls a process that has threads for 10 ms or more."""
-    highest = min(EXPECTED_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
-    os.close(fcntl.fcntl(0, fcntl.F_DUPFD, highest))
-
-
 async def next_order() -> Order | None:
     return await asyncio.to_thread(read_order, sys.stdin.buffer.read)
 
@@ -80,7 +70,6 @@ async def work() -> None:
 
 if __name__ == "__main__":
     allow_many_files()
-    grow_file_table()
     try:
         uvloop.Loop().run_until_complete(work())
     except Exception:
