@@ -59,7 +59,10 @@ def commands(repeats: int = 7) -> None:
 
 @benchmarks.command()
 def dashboard() -> None:
-    """Each call is made back to back; the page makes it once a second. `/health` shows the machine's own pauses."""
+    """Each call is made back to back; the page makes it once a second. `/health` shows the machine's own pauses.
+
+    A report's CPU time is that of a process of its own.
+    """
     print("| Setting | Call, one at a time | ms of CPU | Longest pause of a stream, ms |\n|---|---|--:|--:|")
     for backends in 2, 256:
         with _gateway(backends) as gateway:
@@ -102,7 +105,9 @@ async def _age_rollout() -> None:
     for number in range(1000):
         shared.events.record("backend", f"e{number} is down: it fails requests that other backends answer")
     await shared.events.save()
-    await archive.put_evidence(peers.MODEL, evidence, 0.01)
+    while not archive.evidence_beyond(peers.MODEL, Evidence(course.epoch, {"rocm": evidence.of("rocm")})):
+        await archive.put_evidence(peers.MODEL, evidence, 0.01)  # which does nothing while the gateway has the lease
+        await asyncio.sleep(0.1)
 
 
 async def _under_load(setting: str, gateway: peers.Server) -> None:

@@ -6,13 +6,16 @@ import typer
 
 from gateway.cli import demo, doctor, engine, keys, loadtest, serve, split, status, steer
 
+# Typer loads pydantic, in 200 ms, to read an absent --help that has no default. A command's help need not wait for it.
+NO_HELP_ASKED = {"help": False, "engine": {"help": False}, "keys": {"help": False}}
+
 app = typer.Typer(
     help="One OpenAI-compatible endpoint for NVIDIA and AMD GPUs, and a load tester that compares them.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "default_map": NO_HELP_ASKED},
 )
 for module in serve, loadtest, status, split, steer, doctor, demo:
     app.add_typer(module.commands)

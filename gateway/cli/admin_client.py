@@ -1,4 +1,4 @@
-"""Finds the gateway that is running, and calls its admin API. It needs no config models, which are slow to load."""
+"""Finds the gateway that is running, and calls its admin API. It loads no config models, to start sooner."""
 
 import asyncio
 import getpass

@@ -1,6 +1,7 @@
-"""Slips that an operator makes on the command line."""
+"""What the command line tells an operator."""
 
 import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -36,6 +37,12 @@ def test_a_slip_gets_advice(line, advice):
 def test_version_and_short_help():
     assert run("--version").stdout.startswith("llm-vendor-gateway 0.")
     assert run("keys create -h").stdout == run("keys create --help").stdout != ""
+
+
+def test_a_commands_help_loads_nothing_slow():
+    command = [sys.executable, "-X", "importtime", *GATEWAY[1:], "keys", "create", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "typer" in imported and "pydantic" not in imported
 
 
 def test_an_engine_is_not_taken_for_a_gateway(engine):
