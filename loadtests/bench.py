@@ -18,6 +18,7 @@ from loadtests.workloads.prompts import Prompts
 from loadtests.workloads.rows import Rows
 
 SAVE_EVERY_S = 5.0
+SPARE_ROWS = 10_000  # for unmeasured load; each process is spared the rest of a long file
 
 
 @dataclass
@@ -37,9 +38,8 @@ class Bench:
         nth = sum((step.backend, step.phase, step.repeat) == (target.name, phase, repeat) for step in run.steps)
         prompts = Prompts(target.facts.model, run.workload, f"{run.salt} {phase} {repeat} {nth}", target.dialect)
         seed = f"{run.seed} {repeat}"
-        job = Job(
-            address=target.address, prompts=prompts, load=load, rows=self.rows, seed=seed, timeout_s=self.timeout_s
-        )
+        rows = self.rows.first(load.planned + SPARE_ROWS) if load.planned else self.rows
+        job = Job(address=target.address, prompts=prompts, load=load, rows=rows, seed=seed, timeout_s=self.timeout_s)
         recorder = Recorder(run, target, load, phase, repeat)
         run.steps.append(recorder.step())
         saved = monotonic()

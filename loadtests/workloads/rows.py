@@ -39,6 +39,9 @@ class Rows(msgspec.Struct, frozen=True):
         """None unless they are a trace."""
         return self[-1][0].at_s if self.packed else None
 
+    def first(self, count: int) -> "Rows":
+        return self if count >= len(self) else Rows(self.packed[:count], sum(map(len, self[:count])), self.first_s)
+
     def _open(self, packed: bytes) -> Conversation:
         row = _unpack(packed)
         if self.first_s is None:

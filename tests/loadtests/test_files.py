@@ -104,6 +104,12 @@ def test_a_recorded_length_wins_over_the_limit(read):
     assert (sent(limited)[1]["max_tokens"], "ignore_eos" in sent(limited)[1]) == (50, False)
 
 
+def test_the_start_of_a_trace_keeps_its_times(read):
+    rows = read("t.csv", "timestamp,input_tokens\n9,3\n5,1\n7,2").rows.first(2)
+    assert [(request.at_s, request.input_tokens) for (request,) in rows] == [(0, 1), (2, 2)]
+    assert (rows.requests, rows.span_s) == (2, 2)
+
+
 def test_sharegpt_becomes_turns_with_their_history(read):
     said = [("gpt", "left over"), ("human", "one"), ("gpt", "x" * 40), ("human", "two"), ("gpt", "y" * 8)]
     document = [{"id": "a", "conversations": [{"from": who, "value": text} for who, text in said]}]
