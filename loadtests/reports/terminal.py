@@ -1,5 +1,6 @@
 """A run on a terminal. Names and messages come from servers, so none is read as markup."""
 
+import io
 import re
 
 from rich import box
@@ -19,6 +20,8 @@ def printable(text: str) -> str:
 
 def open_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if isinstance(console.file, io.TextIOWrapper):
+        console.file.reconfigure(errors="backslashreplace")  # a server's message may not fit the locale
     if not console.is_terminal:
         console.width = UNLIMITED_WIDTH
     return console

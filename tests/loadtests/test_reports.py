@@ -23,6 +23,12 @@ def hostile_run():
     )
 
 
+def test_a_terminal_without_unicode_still_gets_the_report(monkeypatch):
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    terminal.print_run(terminal.open_console(), made_run(made_step("a"), model="café"))
+    assert rb"Load test of caf\xe9" in screen.buffer.getvalue()
+
+
 @pytest.mark.parametrize("kind", RENDERERS)
 def test_every_file_says_that_it_is_simulated(hostile_run, kind):
     text = RENDERERS[kind](hostile_run)
