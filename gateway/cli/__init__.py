@@ -6,7 +6,7 @@ import typer
 
 from gateway.cli import demo, doctor, engine, keys, loadtest, serve, split, status, steer
 
-# Typer loads pydantic, in 200 ms, to read an absent --help that has no default. A command's help need not wait for it.
+# Typer loads pydantic to read an absent --help that has no default, which would double the time of a command's help.
 NO_HELP_ASKED = {"help": False, "engine": {"help": False}, "keys": {"help": False}}
 
 app = typer.Typer(

@@ -1,4 +1,4 @@
-"""The commands that the manual names in its sentences exist, and so do the targets of its links."""
+"""What the manual names in its sentences exists, and its lists leave nothing out."""
 
 import importlib.util
 import re
@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.docs.checks import subcommand
-from tests.docs.pages import PAGES, examples_in
+from tests.docs.pages import PAGES, ROOT, examples_in
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -28,6 +28,17 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    ("page", "pattern"),
+    [("api.md", r'ApiError\(\s*\d+,\s*"(\w+)"'), ("configuration.md", r'"((?:GATEWAY|LOADTEST)_\w+)"')],
+    ids=["error codes", "environment variables"],
+)
+def test_a_list_is_whole(page, pattern):
+    sources = (path for package in ("gateway", "loadtests", "engines") for path in (ROOT / package).rglob("*.py"))
+    names = {name for path in sources for name in re.findall(pattern, path.read_text())}
+    assert names and names <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text()))
 
 
 def test_the_examples_are_found():

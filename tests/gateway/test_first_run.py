@@ -1,9 +1,7 @@
 """What a new user does first, on the real model."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import psutil
@@ -22,11 +20,6 @@ def test_serve_with_no_arguments_answers_the_sdk_and_leaves_nothing_behind():
             assert sdk.models.retrieve("llama").root == "HuggingFaceTB/SmolLM2-135M-Instruct"
         assert (whole.model, whole.choices[0].message.content) == ("llama", "The capital of France is Paris.")
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
-        example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / "api.md").read_text(), re.S)[
-            1
-        ]
-        exec(example.replace("http://127.0.0.1:8000", gateway.url), said := {})
-        assert said["reply"].choices[0].message.content
         engines = psutil.Process(gateway.pid).children(recursive=True)
         assert engines
         gateway.kill()
