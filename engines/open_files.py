@@ -4,7 +4,7 @@ import resource
 from contextlib import suppress
 
 WHEN_UNLIMITED = 1_000_000  # a soft limit cannot itself be unlimited
-EXPECTED_FILES = 16_384
+EXPECTED_FILES = 65_536
 
 
 def allow_many_files() -> None:
