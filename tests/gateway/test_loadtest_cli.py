@@ -73,12 +73,15 @@ def strict_server():
             self.end_headers()
             listener.prompts.append(body["messages"][0]["content"])
             self.wfile.write(b'data: {"choices":[{"delta":{"content":"hi"},"finish_reason":"stop"}]}\r\n\r\n')
+            if listener.count:
+                usage = {"prompt_tokens": listener.count(listener.prompts[-1]), "completion_tokens": 1}
+                self.wfile.write(b"data: %b\r\n\r\n" % json.dumps({"usage": usage}).encode())
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
-        listener.prompts, listener.url = [], f"http://127.0.0.1:{listener.server_port}"
+        listener.prompts, listener.count, listener.url = [], None, f"http://127.0.0.1:{listener.server_port}"
         threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
         yield listener
         listener.shutdown()
@@ -159,6 +162,14 @@ def test_any_server_gets_the_same_prompts_which_no_other_run_had(gateway, strict
     assert sorted(first[:3]) == sorted(first[3:])
     assert len({*first, *strict_server.prompts[-6:]}) == 6
     assert "HTTP 401" in gateway(f"loadtest --model m --url {url}", code=1)[1]
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_one_word_of_two_tokens_is_noticed(gateway, strict_server, split):
+    strict_server.count = lambda text: 20 + len(text.split()) + split * text.count(" egg")
+    run, shown = gateway(f"loadtest --model m --url {strict_server.url} --api-key sk-secret --requests 1 --warmup 0")
+    assert ("synthetic lengths are not exact" in shown) == split
+    assert run["steps"][0]["summary"]["mean_input_tokens"] == pytest.approx(128, abs=10 * split)
 
 
 def test_through_a_gateway_pinned_and_routed(gateway, engines, tmp_path):
