@@ -71,7 +71,7 @@ async def _announce(config: Config, sockets: list[socket]) -> None:
     with recorded(config.server):
         while not any(map(is_listening, sockets)):
             await asyncio.sleep(0.01)
-        log.info(f"serving {_models(config)} on {local_url(config.server)}/v1")
+        log.info(f"serving {_models(config)} on {local_url(config.server)}/v1 (dashboard: gateway status --link)")
         await asyncio.Future()
 
 
