@@ -1,214 +1,34 @@
-"""A keep-alive HTTP/1.1 client for one engine.
-
-Replies are handed to a `Receiver` straight from the socket's read callback: a task switch per
-chunk would cost more than all the rest of relaying it. `fetch` and `call` are for everything else.
-"""
+"""A keep-alive HTTP/1.1 client for one engine. `send` is for relaying; `fetch` and `call` are for everything else."""
 
 import asyncio
-import socket
 import ssl
 from collections import deque
-from contextlib import suppress
 from functools import cache
 from time import monotonic
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-import httptools
 import msgspec
 
+from engines.connection import Connection, Headers, Receiver, Transfer
 from engines.errors import EngineError, EngineUnreachable, ReplyBroken, RequestRefused
 from engines.protocol import BAD_JSON, error_message
+
+__all__ = ["CONNECT_TIMEOUT_S", "JSON", "STALE_CLOSE_S", "Client", "Headers", "Receiver", "Reply", "Transfer"]
 
 CONNECT_TIMEOUT_S = 5.0
 IDLE_S = 4.0  # vLLM closes a connection after 5 idle seconds
 STALE_CLOSE_S = 1.0  # a close this soon after reuse is an idle timer that crossed our request
-MAX_HEAD_BYTES = 64 * 1024
 MAX_REPLY_BYTES = 256 * 1024 * 1024
 JSON = b"content-type: application/json\r\n"
 
 T = TypeVar("T")
-Headers = dict[bytes, bytes]
-
-
-class Receiver(Protocol):
-    """Hears one reply: its head, any data, and then exactly one of end and failure, unless cancelled."""
-
-    def on_head(self, status: int, headers: Headers, /) -> None: ...
-    def on_data(self, data: bytes, /) -> None: ...
-    def on_end(self) -> None: ...
-    def on_failure(self, error: EngineError, /) -> None: ...
-
-
-class Bypass(Protocol):
-    def take(self, read: bytes, /) -> bool:
-        """True if it has dealt with the read, which it may do only with whole HTTP chunks."""
 
 
 class Reply(NamedTuple):
     status: int
     headers: Headers
     body: bytes
-
-
-class Transfer:
-    """One request on its way. Every method is safe to call after it has ended."""
-
-    __slots__ = ("connection", "dialing", "message", "receiver")
-
-    def __init__(self, message: tuple[bytes, ...], receiver: Receiver) -> None:
-        self.message = message
-        self.receiver = receiver
-        self.connection: Connection | None = None
-        self.dialing: asyncio.Task[None] | None = None
-
-    def cancel(self) -> None:
-        """Close the socket, which makes the engine abort. The receiver hears nothing more."""
-        if self.connection:
-            self.connection.drop()
-        elif self.dialing:
-            self.dialing.cancel()
-
-    def bypass(self, taker: Bypass) -> None:
-        """For use in `on_data`. Reads go to `taker`, and not the parser, until it declines one."""
-        if self.connection:
-            self.connection.bypass = taker
-
-    def expect_trickle(self) -> None:
-        """Linux acknowledges each small read at once, which is a sixth of what relaying it costs. This halves that.
-
-        A server that waits for acknowledgements is held up once, by 40 ms, and the kernel then goes back to its habit.
-        """
-        if self.connection and hasattr(socket, "TCP_QUICKACK"):
-            with suppress(OSError):  # it has just closed
-                self.connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
-
-    def pause(self) -> None:
-        if self.connection:
-            self.connection.transport.pause_reading()
-
-    def resume(self) -> None:
-        if self.connection:
-            self.connection.transport.resume_reading()
-
-
-class Connection(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, client: "Client") -> None:
-        self.client = client
-        self.call_soon = asyncio.get_running_loop().call_soon
-        self.bypass: Bypass | None = None
-        self.transfer: Transfer | None = None
-        self.idle_since = 0.0
-        self.stale_until = 0.0
-        self.head_bytes = 0
-        self.status = 0
-        self.head: Headers | None = None
-        self.complete = self.keep_alive = self.ends_at_close = False
-        self.raw_headers: Headers = {}
-        self.parts: list[bytes] = []
-        # The parser calls these two often; built-in methods spare a Python frame each time.
-        self.on_header = self.raw_headers.__setitem__
-        self.on_body = self.parts.append
-        self.parser = httptools.HttpResponseParser(self)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.socket = transport.get_extra_info("socket")
-
-    def begin(self, transfer: Transfer) -> None:
-        self.transfer, transfer.connection = transfer, self
-        self.head_bytes = self.status = 0
-        # Writes that leave together, after this round of reads, wake their readers less often: a tenth less CPU.
-        self.call_soon(self._write, transfer)
-
-    def _write(self, transfer: Transfer) -> None:
-        if self.transfer is transfer and not self.transport.is_closing():
-            self.transport.writelines(transfer.message)
-
-    def on_headers_complete(self) -> None:
-        if self.status:  # the rest of it would reach whoever uses the connection next
-            raise ReplyBroken("a second reply to one request")
-        status = self.parser.get_status_code()
-        if status >= 200:
-            self.status = status
-            self.head = head = {name.lower(): value for name, value in self.raw_headers.items()}
-            self.ends_at_close = b"content-length" not in head and b"transfer-encoding" not in head
-        self.raw_headers.clear()
-
-    def on_message_complete(self) -> None:
-        self.complete = self.status != 0
-        self.keep_alive = self.parser.should_keep_alive()
-
-    def data_received(self, data: bytes) -> None:
-        if self.bypass is not None:
-            if self.bypass.take(data):
-                return
-            self.bypass = None
-        transfer = self.transfer
-        if transfer is None:
-            self.drop()
-            return
-        try:
-            self.parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._fail(f"the reply is not valid HTTP ({error})")
-            return
-        if self.head is not None:
-            head, self.head = self.head, None
-            transfer.message = ()
-            transfer.receiver.on_head(self.status, head)
-        elif not self.status:
-            self.parts.clear()  # of an interim reply
-            self.head_bytes += len(data)
-            if self.head_bytes > MAX_HEAD_BYTES:
-                self._fail("the reply's headers are too large")
-        parts = self.parts
-        if parts and self.transfer is transfer:
-            body = b"".join(parts)
-            parts.clear()
-            transfer.receiver.on_data(body)
-            if self.bypass is not None and (self.complete or not _ends_with_chunk(data, body)):
-                self.bypass = None
-        if self.complete and self.transfer is transfer:
-            self.complete = False
-            self.transfer = transfer.connection = None
-            if self.keep_alive:
-                self.client.keep(self)
-            else:
-                self.transport.close()
-            transfer.receiver.on_end()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        del self.parser  # breaks the cycle, so that memory goes back at once
-        transfer = self.transfer
-        if transfer is None:
-            return
-        self.transfer = transfer.connection = None
-        if self.status and self.ends_at_close and error is None:
-            transfer.receiver.on_end()
-        elif not self.status and not self.head_bytes and monotonic() < self.stale_until:
-            self.client.dial(transfer, ReplyBroken)  # if it is gone, this request may be what killed it
-        else:
-            transfer.receiver.on_failure(ReplyBroken("the engine closed the connection before its reply was complete"))
-
-    def drop(self) -> None:
-        self.bypass = None
-        if transfer := self.transfer:
-            self.transfer = transfer.connection = None
-        self.transport.abort()
-
-    def _fail(self, cause: str) -> None:
-        transfer = self.transfer
-        self.drop()
-        if transfer:
-            transfer.receiver.on_failure(ReplyBroken(cause))
-
-
-def _ends_with_chunk(read: bytes, body: bytes) -> bool:
-    """A line break that is not the body's is a chunk's, and after a line feed only the one that closes it can come."""
-    return read.endswith(b"\n\r\n") and body.endswith(b"\n") and not body.endswith(b"\r\n")
 
 
 class Client:
@@ -236,7 +56,7 @@ class Client:
         """Start a request. `headers` is whole lines. The receiver is never called before this returns."""
         fields = (method, self._prefix, path, self._headers, headers, len(body))
         head = b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % fields
-        transfer = Transfer((head, body), receiver)
+        transfer = Transfer((head, body) if body else (head,), receiver)  # asyncio spins on an empty piece
         now = monotonic()
         while self._idle:
             connection = self._idle.pop()

@@ -144,7 +144,7 @@ class Attempt:
             exchange.failed(ErrorReply(self._status, bytes(self._held)))
         elif exchange.stream:
             exchange.failed(ReplyBroken("the continuation is not a stream"))
-        else:  # with the other writes of this round, for the reason that `engines.client` gives
+        else:  # with the other writes of this round, for the reason that `engines.connection` gives
             exchange.request.connection.call_soon(self._deliver)
 
     def _deliver(self) -> None:

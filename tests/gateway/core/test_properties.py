@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines import sse
-from engines.client import Connection, Transfer
+from engines.connection import Connection, Transfer
 from engines.protocol import Usage
 from gateway.errors import ApiError
 from gateway.http.request import Request
