@@ -44,7 +44,13 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(serve, a):
         ("boundary*=utf-8''b%0D%0Ax-order:%201", b"b\r\nx-order: 1", b'name="file"'),
         ("boundary*=a; boundary*0=b", b"b", b'name="file"'),
         ("boundary=b", b"b", b"name*=a; name*0=b"),
-        ("boundary=b", b"b", b'name="file"' + b";" * 100),
+        ("boundary=b" + ";" * 100, b"b", b'name="file"'),
+        # An engine reads the last name of each of these.
+        ("boundary=b", b"b", b'name="file"; name="model"'),
+        ("boundary=b", b"b", b"name*=utf-8''file; name=vllm_xargs"),
+        ("boundary=b", b"b", b'name="file"\r\nContent-Disposition: form-data; name="model"'),
+        ("boundary=b", b"b", b'name="file"\n\n\r\nContent-Disposition: form-data; name="model"'),
+        ("boundary=b", b"b", b'name="file"\n\n; name="model"'),
     ],
 )
 async def test_a_form_with_odd_parameters_gets_a_400(serve, a, parameter, boundary, name):
@@ -53,6 +59,29 @@ async def test_a_form_with_odd_parameters_gets_a_400(serve, a, parameter, bounda
     message = post(body, CLOSE, f"content-type: multipart/form-data; {parameter}", path="/v1/audio/transcriptions")
     assert (await (await serve(in_order(a))).raw(message)).startswith(b"HTTP/1.1 400")
     assert not a.seen
+
+
+@pytest.mark.parametrize(
+    ("preamble", "head"),
+    [
+        (b"", b'content-disposition: form-data; name="timestamp_granularities[]"'),
+        (b"", b'Content-Disposition: form-data; filename="my name=\xc3\xa9; 2.wav"; name="file"'),
+        (b"ignored\r\n", b"Content-Type: audio/wav; name=a\r\nContent-Disposition: form-data;name=file; filename*=''a"),
+    ],
+    ids=["array", "file name first", "unquoted"],
+)
+async def test_a_form_has_up_to_100_parts_and_the_model_goes_last(serve, a, preamble, head):
+    async def transcribe(request):
+        request.reply({"text": "hello"})
+
+    a.script, rig = transcribe, await serve(in_order(a))
+    model, end = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nllama\r\n', b"--b--\r\n"
+    other = b"--b\r\n%b\r\n\r\nx\r\n" % head
+    for others, status in (99, b"200"), (100, b"400"):
+        body = preamble + model + other * others + end
+        message = post(body, CLOSE, "content-type: multipart/form-data; boundary=b", path="/v1/audio/transcriptions")
+        assert (await rig.raw(message)).split()[1] == status
+    assert [request.body for request in a.seen] == [other * 99 + model + end]
 
 
 @pytest.mark.parametrize(
