@@ -206,6 +206,14 @@ async def test_an_engine_that_hangs_with_a_healthy_face_is_found_and_later_welco
     await until(lambda: rig.backend("a").state == "up")
 
 
+async def test_the_slots_that_a_hang_frees_are_not_given_to_waiting_requests(serve, a, b):
+    rig = await serve(in_order(a, b, stall_timeout_s=0.4, max_concurrency=2))
+    a.script = hangs
+    replies = await asyncio.wait_for(asyncio.gather(*(rig.chat() for _ in range(6))), 10)
+    assert {reply.headers[b"x-gateway-backend"] for reply in replies} == {b"b"}
+    assert len(a.seen) == 2
+
+
 async def test_a_request_leaves_a_host_that_vanished_without_closing_its_connections(serve, a, b):
     rig = await serve(in_order(a, b, stall_timeout_s=0.4))
     a.script = hangs
