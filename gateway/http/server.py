@@ -50,6 +50,9 @@ async def serve_http(
     def tick() -> None:
         for connection in server.connections:
             connection.tick()
+            # uvicorn tells them once, and misses those that are still in their handshake.
+            if server.should_exit and not connection.transport.is_closing():
+                connection.shutdown()
 
     async def drain() -> None:
         await stop.gently.wait()

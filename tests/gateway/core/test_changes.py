@@ -3,14 +3,16 @@
 import asyncio
 import json
 import signal
+import ssl
 import subprocess
 from contextlib import asynccontextmanager
 
 import openai
 import pytest
+import trustme
 
 from tests.gateway.core.fake import ANSWER
-from tests.gateway.core.rig import HELLO, Rig, backend, chunks_of, error_of, in_order, text_of, until
+from tests.gateway.core.rig import HELLO, Rig, backend, chunks_of, error_of, in_order, post, text_of, until
 from tests.gateway.core.test_access import command
 from tests.processes import GATEWAY
 
@@ -156,3 +158,24 @@ async def test_a_stream_that_outlasts_the_drain_timeout_ends_in_an_error(serve, 
     rig.stop.gently.set()
     with pytest.raises(openai.APIError, match="gateway stopped"):
         [chunk async for chunk in stream]
+
+
+async def test_a_connection_whose_handshake_ends_after_the_signal_is_not_kept_alive(serve, a, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    authority.configure_trust(context)
+    go_on = pausing(a)
+    rig = await serve(in_order(a), server={"tls": {"cert_file": "both.pem", "key_file": "both.pem"}})
+    late, late_writer = await asyncio.open_connection("127.0.0.1", rig.port)
+    (idle, _), (busy, writer) = [await asyncio.open_connection("127.0.0.1", rig.port, ssl=context) for _ in range(2)]
+    writer.write(post(json.dumps(HELLO | {"stream": True}).encode()))
+    await busy.readuntil(b"Once")
+    rig.stop.gently.set()
+    await idle.read()
+    await late_writer.start_tls(context, server_hostname="127.0.0.1")
+    try:
+        assert await asyncio.wait_for(late.read(), 10) == b""
+    finally:
+        late_writer.close()
+        go_on.set()
+    assert b"[DONE]" in await busy.read()
