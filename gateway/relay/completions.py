@@ -56,7 +56,7 @@ class CompletionStream(EventStream):
             self.pattern = None
         return sent
 
-    def continue_with(self, splice: Splice | None) -> None:
+    def continue_with(self, splice: Splice) -> None:
         """The next bytes come from another engine."""
         self.splice, self.failure, self._splitter = splice, None, sse.EventSplitter()
 

@@ -22,15 +22,9 @@ TOKENIZE_TIMEOUT_S = 15.0
 COMPLETION_DEFAULT_MAX_TOKENS = 16
 _STRUCTURED = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _TIED_TO_THE_PROMPT = ("echo", "suffix", "prompt_embeds", "truncate_prompt_tokens", "return_token_ids")
-_TEMPLATE = ("add_special_tokens", "chat_template", "chat_template_kwargs")
 _RENDERING = (
-    "messages",
-    "tools",
-    "prompt",
-    *_TEMPLATE,
-    "add_generation_prompt",
-    "continue_final_message",
-    "mm_processor_kwargs",
+    *("messages", "tools", "prompt", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
+    *("chat_template", "chat_template_kwargs", "media_io_kwargs", "mm_processor_kwargs"),
 )
 _SPACE_RUN = re.compile(r"\s{2,}")
 _LAST_WORD = re.compile(r"\s*\S{0,24}\s*\Z")
@@ -60,6 +54,8 @@ def _obstacle_in_request(call: Call) -> str | None:
         return "it is structured output"
     if value("tool_choice") not in (None, "auto", "none"):
         return "it must be a tool call"
+    if value("include_reasoning") is False:  # we could not see the engine take the continuation for reasoning
+        return "its reasoning is hidden"
     for name in _TIED_TO_THE_PROMPT:
         if value(name):
             return f"it uses `{name}`"

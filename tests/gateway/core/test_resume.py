@@ -123,6 +123,7 @@ async def test_a_stop_string_across_the_seam_ends_the_answer(serve, a, b):
         ({"extra_body": {"structured_outputs": {"regex": "a+"}}}, None, "structured output"),
         ({"tool_choice": "required"}, None, "must be a tool call"),
         ({"extra_body": {"echo": True}}, None, "echo"),
+        ({"extra_body": {"include_reasoning": False}}, None, "reasoning is hidden"),
         ({}, {"tool_calls": [{"index": 0, "function": {"name": "f"}}]}, "tool call had begun"),
         ({}, {"reasoning": "Hmm"}, "reasoning had begun"),
     ],
