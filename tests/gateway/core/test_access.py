@@ -95,6 +95,14 @@ async def test_a_key_made_by_the_command_works_at_once_and_is_stored_hashed(serv
     await until(lambda: not rig.worker.keyring.by_digest)
 
 
+async def test_a_key_in_use_stops_working_when_it_is_withdrawn_or_narrowed(serve, a):
+    rig = await serve(in_order(a), keys=[key("old"), key("kept")])
+    assert [(await rig.chat(bearer(name))).status for name in ("old", "kept")] == [200, 200]
+    rig.write(in_order(a), models={"other": in_order(a)}, keys=[key("kept", models=["other"])])
+    await rig.fetch("/admin/reload", headers=rig.admin, method="POST")
+    assert [(await rig.chat(bearer(name))).status for name in ("old", "kept")] == [401, 404]
+
+
 async def test_keys_come_from_the_environment_too(serve, a, monkeypatch):
     monkeypatch.setenv("GATEWAY_API_KEY", "first")
     monkeypatch.setenv("TEAM_KEY", "second")

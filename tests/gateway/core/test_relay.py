@@ -15,8 +15,8 @@ import trustme
 from gateway.relay import attempt
 from gateway.relay.call import Call
 from gateway.relay.endpoints import ENDPOINTS
-from tests.gateway.core.fake import ANSWER, STREAM_HEAD, event
-from tests.gateway.core.rig import CHAT, HELLO, backend, chunks_of, error_of, in_order, text_of, until
+from tests.gateway.core.fake import ANSWER, STREAM_HEAD, Seen, event
+from tests.gateway.core.rig import CHAT, HELLO, backend, chunks_of, error_of, in_order, post, text_of, until
 
 CAPTURES = Path(__file__).parents[2] / "data" / "vllm"
 
@@ -26,6 +26,14 @@ def replaying(name):
         request.writer.write((CAPTURES / f"{name}.http").read_bytes())
 
     return script
+
+
+def certified(folder):
+    """A server's context, whose authority is left in the folder as ca.pem."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    return context
 
 
 async def test_the_sdk_gets_chat_and_text_completions_streamed_and_not(serve, a):
@@ -58,6 +66,29 @@ async def test_real_vllm_replies_arrive_byte_for_byte_but_for_the_name(serve, en
     direct = await rig.backend("a").client.fetch("POST", path, body.encode())
     relayed = await rig.fetch(path, ask | {"model": alias})
     assert relayed.body == direct.body.replace(b'"model":"smol"', b'"model":"%b"' % alias.encode())
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_real_streams_that_come_an_event_a_read_arrive_the_same_too(serve, engine, tmp_path, secure):
+    """Such reads take the shortcut. One client speaks HTTP/1.0, and one pipelines."""
+    smol = await engine("a", served="smol", ssl=certified(tmp_path) if secure else None)
+    rig = await serve(in_order(smol, **{"ca_file": "ca.pem"} if secure else {}) | {"aliases": ["smol"]})
+    for name in "chat-stream-usage", "chat-stream-stop", "chat-n2-stream", "chat-logprobs-stream", "completions-stream":
+        line, body = (CAPTURES / f"{name}.req").read_text().split("\n", 1)
+        path, smol.script = line.split()[1], replaying(name)
+        direct = (await rig.backend("a").client.fetch("POST", path, body.encode())).body
+        events = [each + b"\n\n" for each in direct.split(b"\n\n")[:-1]]
+        smol.script = partial(Seen.stream, events=events)
+        for model in "smol", "llama":
+            message = post(json.dumps(json.loads(body) | {"model": model}).encode(), path=path)
+            expected = direct.replace(b'"model":"smol"', b'"model":"%b"' % model.encode())
+            assert (await rig.raw(message.replace(b"HTTP/1.1", b"HTTP/1.0"))).partition(b"\r\n\r\n")[2] == expected
+            replies = await rig.raw(message + message.replace(b"host:", b"connection: close\r\nhost:"))
+            _, first, second = replies.split(b"HTTP/1.1 200")
+            for reply in first, second:
+                lines = reply.partition(b"\r\n\r\n")[2].split(b"\r\n")[:-1]
+                assert [int(size, 16) for size in lines[::2]] == [len(chunk) for chunk in lines[1::2]]
+                assert b"".join(lines[1::2]) == expected
 
 
 async def test_unknown_fields_key_order_and_numbers_survive_an_edit(serve, engine):
@@ -202,10 +233,7 @@ async def test_another_checkpoint_joins_only_when_the_config_says_so_and_is_then
 
 
 async def test_tls_and_the_backends_own_key(serve, engine, tmp_path, monkeypatch):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    secure = await engine("a", ssl=context)
+    secure = await engine("a", ssl=certified(tmp_path))
     monkeypatch.setenv("ENGINE_KEY", "engine-secret\n")
     trusted = backend(secure, ca_file="ca.pem", api_key_env="ENGINE_KEY")
     rig = await serve({"backends": [trusted, backend(secure, name="untrusted")]})
@@ -328,13 +356,14 @@ async def test_no_ending_leaves_garbage_that_only_the_cycle_collector_can_free(s
     gc.collect()
     gc.disable()
     try:
-        for a.script, path, stream in (
+        for script, path, stream in (
             (a.generate, CHAT, False),
             (a.generate, CHAT, True),
             (responses, "/v1/responses", True),
             (refuse, CHAT, False),
             (cut, CHAT, True),
         ):
+            a.script = script
             await rig.fetch(path, HELLO | {"stream": stream})
             await until(lambda: Call not in map(type, gc.get_objects()))
     finally:
