@@ -1,7 +1,7 @@
 """The engines as the HTTP layer sees them."""
 
 import asyncio
-from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -49,23 +49,33 @@ class GeneratingEngine(_ModelEngine):
         super().__init__(card, text, vocabulary.size)
         self._vocabulary, self._defaults, self._batcher = vocabulary, defaults, batcher
         self._arrived = asyncio.Event()
+        self._stopped = False
 
     async def run(self) -> None:
-        loop, batcher = asyncio.get_running_loop(), self._batcher
-        halves = batcher.read_prompts, batcher.decode  # first tokens go out between them
-        queued: deque[asyncio.Future[Results]] = deque()
+        loop = asyncio.get_running_loop()
+        made: asyncio.Queue[Results] = asyncio.Queue()
+
+        def hand_over(results: Results) -> None:
+            loop.call_soon_threadsafe(made.put_nowait, results)
+
         try:
             while await self._arrived.wait():
                 self._arrived.clear()
-                while (busy := batcher.busy) or queued:
-                    # The worker has its next step in hand, so it never waits for the event loop.
-                    while busy and len(queued) <= len(halves):
-                        queued.extend(loop.run_in_executor(self._worker, half) for half in halves)
-                    for sequence, step in await queued.popleft():
+                working = loop.run_in_executor(self._worker, self._work, hand_over)
+                working.add_done_callback(lambda _: made.put_nowait([]))
+                while results := await made.get():
+                    for sequence, step in results:
                         sequence.emit(step)
+                await working
         finally:
-            for future in queued:
-                future.cancel()
+            self._stopped = True
+
+    def _work(self, hand_over: Callable[[Results], None]) -> None:
+        """On the worker, which never waits for the event loop while there is work."""
+        while self._batcher.busy and not self._stopped:
+            for half in self._batcher.read_prompts, self._batcher.decode:  # first tokens go out between them
+                if results := half():
+                    hand_over(results)
 
     def load(self) -> EngineLoad:
         return self._batcher.load()

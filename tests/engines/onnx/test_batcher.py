@@ -4,12 +4,15 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from engines.errors import EngineError
 from engines.onnx.batcher import Batcher
 from engines.onnx.grammar import Vocabulary
 from engines.onnx.kv import DeviceKvMemory
 from engines.onnx.layout import CHUNK
+from engines.onnx.loading import load
 from engines.onnx.providers import CPU, Provider
 from engines.onnx.sequence import Sequence
+from engines.onnx.settings import Settings
 from engines.onnx.text import Text
 from engines.serving.base import Generation
 from engines.serving.requests import Sampling
@@ -86,10 +89,10 @@ def test_an_answer_in_a_crowd_equals_the_answer_alone(llama, monkeypatch, mode):
         expected = alone.answer(asked.prompt, asked.max_tokens, asked.prompt_logprobs, cache_salt=str(index))
         assert sequence.tokens == expected.tokens
         assert logprobs(sequence) == pytest.approx(logprobs(expected), abs=1e-3)
-    load = bench.batcher.load()
-    assert (load.running, load.waiting, load.kv_usage) == (0, 0, 0)
-    assert load.cache_hits < load.cache_queries
-    assert bool(load.cache_hits) == chunked
+    after = bench.batcher.load()
+    assert (after.running, after.waiting, after.kv_usage) == (0, 0, 0)
+    assert after.cache_hits < after.cache_queries
+    assert bool(after.cache_hits) == chunked
 
 
 @pytest.mark.parametrize(("chunked", "count"), [(True, 6), (False, 7)])
@@ -177,3 +180,14 @@ def test_one_answer_failing_leaves_the_others(llama):
     impossible = bench.add([1], allowed_token_ids=[7], stop_token_ids=[7], min_tokens=1)
     assert bench.answer([2]).generated == 8
     assert "no token" in str(*impossible.steps)
+
+
+async def test_a_failed_run_ends_the_engine(llama, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("the device is lost")
+
+    engine = load(Settings(str(llama), threads=1))
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", fail)
+    await engine.generate(Generation(prompt=[1], max_tokens=1, sampling=Sampling()), print)
+    with pytest.raises(EngineError, match="the device is lost"):
+        await engine.run()
