@@ -144,6 +144,7 @@ class Run(msgspec.Struct, kw_only=True):
     workload: Workload
     slo: Slo | None = None
     attainment: float = 0.95  # the share of requests that must meet the SLO
+    searches: int = 0  # planned for each backend
     machine: dict[str, str] = {}
     targets: dict[str, Backend] = {}
     parity: dict[str, Parity] = {}  # against the first backend

@@ -26,7 +26,7 @@ class Trials:
 
 @grouped
 def pilot(where: Where, trials: Trials, what: What, how: How, outputs: Outputs) -> None:
-    """Compare backends: output parity, capacity within an SLO, cost and energy."""
+    """Compare backends' output, capacity, cost and energy."""
     from engines.gpus.devices import find_gpus
     from gateway.cli.load_run import execute
     from loadtests.pilot.program import Pilot

@@ -34,8 +34,10 @@ class Model:
         self.scheduler.configure(backends, config.routing, config.slo, monotonic())
 
     def refresh(self) -> None:
-        """A backend has changed. Those of a large fleet often do so together, and are then assessed once."""
-        if not self._is_stale:
+        """A backend has changed. Those of a large fleet often come up together, and are then assessed once."""
+        if any(backend.available and backend.breaker.cause for backend in self.backends):
+            self._reassess()  # at once, or waiting requests would take the slots that its failures free
+        elif not self._is_stale:
             self._is_stale = True
             asyncio.get_running_loop().call_soon(self._reassess)
 

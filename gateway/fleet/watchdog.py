@@ -43,7 +43,7 @@ class Watchdog:
         elif backend.work or self._probe:
             self._stalled_s += elapsed_s
             if self._stalled_s >= limit_s + self._prefill_allowance_s() and self._probe:
-                await self._declare_hung()
+                self._declare_hung()
             elif self._stalled_s >= limit_s / 4 and self._probe is None:
                 self._probe = asyncio.create_task(self._ask_until_answered())
 
@@ -57,12 +57,11 @@ class Watchdog:
         rate = PREFILL_BYTES_PER_S_WHILE_ANSWERING if any(w.is_answering for w in work) else PREFILL_BYTES_PER_S
         return min(300.0, max((w.prompt_bytes for w in work if not w.is_answering), default=0) / rate)
 
-    async def _declare_hung(self) -> None:
+    def _declare_hung(self) -> None:
         backend, cause = self._backend, f"it made no progress for {self._stalled_s:.0f} s"
         self.stop()
         backend.hung = True
         backend.went_down(cause)
-        await asyncio.sleep(0)  # routing hears of it first, or waiting requests would take the slots that we free
         self._fail_work(cause)
 
     def _fail_work(self, cause: str) -> None:

@@ -109,7 +109,7 @@ async def main(streams: int, rate: float) -> int:
                 trouble.cancel()
         page = (await client.fetch("GET", "/metrics")).body.decode()
     rescued, in_flight = (_total(page, name) for name in ("backend_failures_total", "(?:in_flight|queue_depth)"))
-    print(f"{streams:,} streams on simulated engines, through", ", ".join(f"{n} {what}" for what, n in done.items()))
+    print(f"{streams:,} streams on simulated engines;", "; ".join(f"{what}: {n}" for what, n in done.items()))
     print(f"failed attempts: {rescued:,.0f}; slowest stream: {slowest_s:.1f} s; still in flight: {in_flight:.0f}")
     print(f"errors or wrong answers that a client saw: {wrong.total()}", *wrong.items(), sep="\n")
     return int(bool(wrong or in_flight or not rescued))

@@ -34,6 +34,7 @@ class Pilot:
 
     async def __call__(self, bench: Bench) -> None:
         run = bench.run
+        run.searches = self.repeats
         # Without a limit on TTFT, a queue could grow for ever and still pass.
         slo = run.slo or DEFAULT_SLO
         run.slo = Slo(ttft_ms=slo.ttft_ms or DEFAULT_SLO.ttft_ms, tpot_ms=slo.tpot_ms)

@@ -29,8 +29,8 @@ def live_progress() -> Iterator[Callable[[Recorder], None]]:
     def show(recorder: Recorder) -> None:
         nonlocal current
         load, tally = recorder.load, recorder.tally
-        repeat = f", repeat {recorder.repeat + 1}" * (recorder.phase == "search")
-        name = printable(f"{tables.label(recorder.run, recorder.target.name)}: {load}{repeat}")
+        phases = {"search": f", search {recorder.repeat + 1} of {recorder.run.searches}", "soak": ", soak"}
+        name = printable(f"{tables.label(recorder.run, recorder.target.name)}: {load}{phases.get(recorder.phase, '')}")
         if recorder is not current:
             current = recorder
             bar.reset(task, description=name)
