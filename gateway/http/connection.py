@@ -90,8 +90,8 @@ class Connection(asyncio.Protocol):
             self._reject(cause if isinstance(cause, ApiError) else ApiError(400, "invalid_http", f"Bad HTTP: {error}."))
         except ApiError as error:
             self._reject(error)
-        if self.waiting:
-            self._start_next()
+        if self.waiting:  # back to back after this round of reads, requests find the CPU's caches warm
+            self.call_soon(self._start_next)
 
     def on_headers_complete(self) -> None:
         target, raw, parser = b"".join(self.target), self.raw_headers, self.parser
@@ -221,7 +221,7 @@ class Connection(asyncio.Protocol):
 
     def shutdown(self) -> None:
         """uvicorn is stopping: finish the request in hand, and take no other."""
-        if request := self.active or self.arriving:
+        if request := self.active or (self.waiting[0] if self.waiting else self.arriving):
             request.keep_alive = False
         else:
             self.transport.close()

@@ -3,14 +3,17 @@
 import asyncio
 import json
 import signal
+import socket
 import ssl
 import subprocess
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import openai
 import pytest
 import trustme
 
+from gateway.http.connection import Connection
 from tests.gateway.core.fake import ANSWER
 from tests.gateway.core.rig import HELLO, Rig, backend, chunks_of, error_of, in_order, post, text_of, until
 from tests.gateway.core.test_access import command
@@ -179,3 +182,14 @@ async def test_a_connection_whose_handshake_ends_after_the_signal_is_not_kept_al
         late_writer.close()
         go_on.set()
     assert b"[DONE]" in await busy.read()
+
+
+async def test_a_request_read_in_the_same_round_as_the_stop_is_answered(serve, a):
+    rig, (ours, theirs) = await serve(in_order(a)), socket.socketpair()
+    connection = Connection(rig.worker.front, server_state=SimpleNamespace(connections=set()))
+    await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, theirs)
+    reader, writer = await asyncio.open_connection(sock=ours)
+    connection.data_received(post(json.dumps(HELLO).encode()))
+    connection.shutdown()
+    assert (await reader.read()).startswith(b"HTTP/1.1 200")
+    writer.close()
