@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import suppress
+from functools import partial
 from socket import socket
 from typing import Self
 
@@ -65,7 +66,8 @@ class Worker:
         self.experiments.configure()
 
     async def follow_host(self) -> None:
-        plan, engines = await asyncio.to_thread(self.desk.news, self.plan.revision)
+        ask = partial(self.desk.news, self.plan.revision)
+        plan, engines = ask() if type(self.desk) is Desk else await asyncio.to_thread(ask)  # only a proxy blocks
         if plan and plan.revision > self.plan.revision:
             self._configure(plan)
             self.shared.events.record("config", "the config was reloaded")

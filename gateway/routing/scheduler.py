@@ -108,9 +108,10 @@ class Scheduler:
         self._survey(now)
         self._size_caches()
         self._peers.expire(self._named, now)
-        for job in [job for job in self._waiting.jobs if now - job._arrived_at > self._patience_s(job)]:
-            self._leave_queue(job, self._placer.place(job, now), now)
-        self._drain(now)
+        if self._waiting.jobs:
+            for job in [job for job in self._waiting.jobs if now - job._arrived_at > self._patience_s(job)]:
+                self._leave_queue(job, self._placer.place(job, now), now)
+            self._drain(now)
 
     def news(self, now: float) -> bytes:
         """What other gateway processes need to know: our load, and the prefixes placed since the last call."""
