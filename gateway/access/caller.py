@@ -46,9 +46,8 @@ class Caller:
         ):
             raise self._refusal(tokens, now)
         self.in_flight += 1
-        return (request_bucket.take(1.0) if request_bucket else b"") + (
-            token_bucket.take(tokens) if token_bucket else b""
-        )
+        headers = request_bucket.take(1.0) if request_bucket else b""
+        return headers + token_bucket.take(tokens) if token_bucket else headers
 
     def settle(self, reserved: int, tokens_in: int, tokens_out: int) -> None:
         self.in_flight -= 1

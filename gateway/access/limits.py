@@ -25,7 +25,7 @@ class Bucket:
         self._header = self._header.replace(b"UNIT", unit)
 
     def covers(self, amount: float, now: float) -> bool:
-        """Whether there is surely enough. An amount above the limit needs a full bucket, and leaves a debt."""
+        """Refill, and say if there is surely enough. More than the limit needs a full bucket, and leaves a debt."""
         level = self._level + (now - self._measured_at) * self._per_s
         self._level = level = level if level < self._full else self._full
         self._measured_at = now
