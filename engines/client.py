@@ -14,7 +14,7 @@ from engines.connection import Connection, Headers, Receiver, Transfer
 from engines.errors import EngineError, EngineUnreachable, ReplyBroken, RequestRefused
 from engines.protocol import BAD_JSON, error_message
 
-__all__ = ["CONNECT_TIMEOUT_S", "JSON", "STALE_CLOSE_S", "Client", "Headers", "Receiver", "Reply", "Transfer"]
+__all__ = ["CONNECT_TIMEOUT_S", "JSON", "STALE_CLOSE_S", "Client", "Headers", "Reply", "Transfer"]
 
 CONNECT_TIMEOUT_S = 5.0
 IDLE_S = 4.0  # vLLM closes a connection after 5 idle seconds

@@ -56,7 +56,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class Meter:
-    """An `engines.client.Receiver`. It calls `done` once, when there is nothing more to hear."""
+    """An `engines.connection.Receiver`. It calls `done` once, when there is nothing more to hear."""
 
     def __init__(self, origin: float, due_s: float | None, done: Callable[[], object] = lambda: None) -> None:
         self._origin, self._done = origin, done
